@@ -1,0 +1,1 @@
+"""Config to cells. Imports neither torch nor triton."""

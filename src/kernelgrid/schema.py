@@ -1,0 +1,151 @@
+"""The columns of every stored table. docs/results.md explains them to users."""
+
+import pyarrow as pa
+
+TEXT, REAL, COUNT, FLAG = pa.string(), pa.float64(), pa.int64(), pa.bool_()
+
+STATUSES = ("ok", "wrong", "error", "timeout", "skipped")
+FAILING = ("wrong", "error", "timeout")
+
+IDENTITY = [
+    ("kernel", TEXT),
+    ("case", TEXT),  # unique within a kernel: shape, dtype, strides and options
+    ("shape", TEXT),
+    ("dtype", TEXT),
+    ("block", TEXT),  # empty for a kernel with no block axis
+    ("tuning", TEXT),  # unique within a case: the block and the further axes
+    ("tuning_json", TEXT),
+    ("options_json", TEXT),
+    ("strides", TEXT),
+    ("backward", FLAG),
+    ("cell", TEXT),  # the content hash; joins the tables of one run
+]
+
+PROVENANCE = [
+    ("device", TEXT),
+    ("gpu", TEXT),
+    ("driver", TEXT),
+    ("torch_version", TEXT),
+    ("triton_version", TEXT),
+    ("python_version", TEXT),
+    ("measured_at", TEXT),  # ISO 8601, UTC
+    ("format_version", COUNT),
+]
+
+ORIGIN = [("source_hash", TEXT), ("seed", COUNT), ("isolation", TEXT)]
+
+TIMES = [
+    ("provider", TEXT),
+    ("timer", TEXT),  # cupti | cuda_graph | do_bench | interpreter
+    ("cache", TEXT),
+    ("time_us", REAL),
+    ("time_low_us", REAL),  # the median's 95% interval
+    ("time_high_us", REAL),
+    ("samples_us", pa.list_(pa.float32())),
+    ("host_us", REAL),
+    ("bytes", COUNT),
+    ("flops", COUNT),
+    ("flops_dtype", TEXT),  # the ceiling that the FLOPs are held against
+    ("sm_clock_mhz", COUNT),
+    ("flags", TEXT),  # space-separated: noisy throttled shared_gpu beats_limit timer_fallback
+]
+
+BUILD = [("registers", COUNT), ("spills", COUNT), ("shared_bytes", COUNT), ("compile_s", REAL)]
+
+ACCURACY = [
+    ("element_error", REAL),
+    ("norm_error", REAL),
+    ("max_ulps", REAL),
+    ("eager_max_ulps", REAL),
+    ("rel_error", REAL),
+    ("eager_rel_error", REAL),
+    ("max_abs_error", REAL),
+    ("bitwise_equal", FLAG),
+]
+
+# Lower ends of the histogram `elements_over`, in allowances.
+ERROR_STEPS = tuple(2.0**power for power in range(-3, 13))
+
+CHECK = pa.struct(
+    [
+        ("stage", TEXT),  # first | repeat
+        ("output", TEXT),
+        ("elements", COUNT),
+        ("unwritten", COUNT),
+        ("nonfinite_mismatches", COUNT),
+        ("elements_over", pa.list_(COUNT)),
+        ("worst_index", pa.list_(COUNT)),
+        ("worst_got", REAL),
+        ("worst_expected", REAL),
+        *ACCURACY,
+    ]
+)
+
+# One row per provider. The first is the kernel's, and alone fills the columns from `outcome` on.
+CELL = pa.schema(
+    [
+        *IDENTITY,
+        *TIMES,
+        *PROVENANCE,
+        *ORIGIN,
+        ("outcome", TEXT),  # measured | wrong | refused | error | timeout | skipped
+        ("reason", TEXT),
+        ("notes", TEXT),
+        ("checks", pa.list_(CHECK)),
+        ("tolerance_json", TEXT),  # the kernel file's own
+        *BUILD,
+        ("elapsed_s", REAL),
+        ("worker_rss_bytes", COUNT),
+        ("worker_gpu_bytes", COUNT),
+        ("spec_json", TEXT),
+    ]
+)
+
+MEASUREMENTS = pa.schema(
+    [*IDENTITY, ("experiment", TEXT), *TIMES, ("bandwidth_gbps", REAL), ("tflops", REAL), *PROVENANCE, *ORIGIN]
+)
+
+VALIDATION = pa.schema(
+    [
+        *IDENTITY,
+        ("experiment", TEXT),
+        ("status", TEXT),
+        ("reason", TEXT),
+        ("notes", TEXT),  # such as a baseline that could not be timed
+        *ACCURACY,
+        *BUILD,
+        ("elapsed_s", REAL),
+        ("worker_rss_bytes", COUNT),
+        ("worker_gpu_bytes", COUNT),
+        ("log", TEXT),  # this and the next two: failing cells only
+        ("code", TEXT),
+        ("command", TEXT),
+        *PROVENANCE,
+        *ORIGIN,
+    ]
+)
+
+# `name` is `copy` or `memory_peak` (GB/s), or a matrix product's dtype or `tf32` (TFLOP/s).
+CEILINGS = pa.schema([("name", TEXT), ("value", REAL), ("unit", TEXT), *PROVENANCE])
+
+LAUNCH = pa.schema(
+    [
+        ("arguments", TEXT),  # tensors | descriptors
+        ("path", TEXT),
+        ("status", TEXT),
+        ("reason", TEXT),
+        ("delivers_arguments", FLAG),
+        ("host_us", REAL),
+        ("samples_us", pa.list_(pa.float32())),
+        ("launches_per_batch", COUNT),
+        (
+            "profile",
+            pa.list_(
+                pa.struct(
+                    [("function", TEXT), ("calls_per_launch", REAL), ("own_us", REAL), ("cumulative_us", REAL)]
+                )
+            ),
+        ),
+        *PROVENANCE,
+    ]
+)

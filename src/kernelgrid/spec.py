@@ -1,0 +1,198 @@
+"""What planning hands to every later stage: cases, cells and the plan that lists them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+FORMAT_VERSION = 1
+
+
+def to_json(value: Any) -> str:
+    """Canonical JSON of plain values and of this module's classes."""
+    return json.dumps(value, sort_keys=True, default=_fields)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(to_json(value).encode()).hexdigest()[:16]
+
+
+def digest_files(paths: Iterable[str | Path]) -> str:
+    """A hash of the files' contents alone, so that moving or touching them changes nothing."""
+    return digest(sorted(hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in paths))
+
+
+def label(value: Any) -> str:
+    """A shape or tile as `128x64`, a missing value as nothing, anything else as it prints."""
+    if isinstance(value, list | tuple):
+        return "x".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def slug(text: str) -> str:
+    """Text reduced to what is harmless in a path, a wildcard and a shell command."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:80] or "_"
+
+
+@dataclass(frozen=True)
+class CaseSpec:
+    """A kernel with one set of inputs."""
+
+    kernel: str
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # only those that differ from the file's defaults
+    backward: bool = False
+    edge: str = ""  # how `snakemake edges` bends the inputs
+
+    @property
+    def label(self) -> str:
+        parts = [label(self.shape), self.dtype]
+        if self.strides is not None:
+            parts.append("strides=" + ",".join(map(str, self.strides)))
+        parts += [f"{name}={label(value)}" for name, value in sorted(self.options.items())]
+        if self.backward:
+            parts.append("backward")
+        if self.edge:
+            parts.append(f"edge={self.edge}")
+        return " ".join(parts)
+
+
+@dataclass(frozen=True)
+class Timing:
+    timer: str = "cupti"  # cupti | cuda_graph | do_bench
+    cache: str = "cold"  # cold | warm
+    precision: float = 0.005  # half-width of the median's 95% interval, as a share of the median
+    budget_s: float = 0.1  # sampling ends here even if the interval is still wide
+    isolation: str = "worker"  # worker | process
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What must be equal for two results to share a table."""
+
+    device: str  # cuda | cpu
+    gpu: str  # the model's name as the driver gives it; empty on a CPU
+    torch: str
+    triton: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kernel file and what it imports."""
+
+    path: str
+    files: tuple[str, ...]  # the kernel file and the local modules that it imports
+    digest: str  # digest_files(files)
+    packages: dict[str, str] = field(default_factory=dict)  # installed packages that they import: versions
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A case with one tuning: one job of rule `measure`."""
+
+    case: CaseSpec
+    tuning: dict[str, Any]  # the kernel function's keyword arguments; a tile is a tuple
+    source: Source
+    environment: Environment
+    harness: str  # digest of the measuring code
+    timing: Timing = Timing()
+    seed: int = 0
+
+    @property
+    def block(self) -> str:
+        return label(self.tuning.get("block"))
+
+    @property
+    def tuning_label(self) -> str:
+        rest = [f"{name}={label(value)}" for name, value in sorted(self.tuning.items()) if name != "block"]
+        return " ".join([self.block, *rest]).strip() or "default"
+
+    @cached_property
+    def key(self) -> str:
+        """Changes exactly when the cell must be measured again."""
+        source = [self.source.digest, self.source.packages]
+        return digest([self.case, self.tuning, source, self.environment, self.harness, self.timing, self.seed])
+
+    @cached_property
+    def name(self) -> str:
+        """The cell's file below its folder, without the suffix."""
+        return f"{slug(self.case.kernel)}/{slug(f'{self.case.label} {self.tuning_label}')}-{self.key}"
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        case = _tuples(data["case"]) | {"options": _tuples(data["case"]["options"])}
+        return cls(
+            case=CaseSpec(**case),
+            tuning=_tuples(data["tuning"]),
+            source=Source(**_tuples(data["source"])),
+            environment=Environment(**data["environment"]),
+            harness=data["harness"],
+            timing=Timing(**data["timing"]),
+            seed=data["seed"],
+        )
+
+
+def _tuples(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in mapping.items()}
+
+
+@dataclass(frozen=True)
+class PlannedCell:
+    cell: Cell
+    path: str  # its Parquet file; empty when planning has already settled the status
+    experiment: str = ""  # the experiment's optional name
+    status: str = ""  # `skipped` or `error`, for a cell that costs no job
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job for the worker that is not a cell."""
+
+    name: str  # ceilings | launch
+    path: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A user's limits for one kernel. A limit left at None keeps its default."""
+
+    kernel: str
+    dtype: str | None = None
+    element: float | None = None  # the worst element's error, in allowances
+    norm: float | None = None  # the error's norm, as a multiple of eager's
+    max_abs_error: float | None = None  # this and the next replace the two limits above
+    max_rel_error: float | None = None  # |got - truth| / |truth| in norm
+
+
+@dataclass(frozen=True)
+class Plan:
+    environment: Environment
+    cells: tuple[PlannedCell, ...]
+    tasks: tuple[Task, ...] = ()
+    tolerances: tuple[Tolerance, ...] = ()
+    timeout_s: float = 120
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        data = json.loads(Path(path).read_text(encoding="utf-8"))
+        return cls(
+            environment=Environment(**data["environment"]),
+            cells=tuple(PlannedCell(**row | {"cell": Cell.from_dict(row["cell"])}) for row in data["cells"]),
+            tasks=tuple(Task(**row) for row in data["tasks"]),
+            tolerances=tuple(Tolerance(**row) for row in data["tolerances"]),
+            timeout_s=data["timeout_s"],
+            format_version=data["format_version"],
+        )

@@ -1,0 +1,1 @@
+"""Cell files to tables and verdicts. Imports neither torch nor triton."""

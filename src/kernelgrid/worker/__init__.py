@@ -1,0 +1,1 @@
+"""The warm process that serves jobs, and the client that reaches it."""
