@@ -1,0 +1,208 @@
+"""Repairs to Triton's interpreter, so that a kernel computes on a CPU what it would on a GPU.
+
+numpy has no bfloat16 or fp8, so the interpreter holds their bits in unsigned integers, and then
+computes with those integers. Here each operation decodes its operands and rounds its result once.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_HELD_AS_BITS = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+_FLOATS = _HELD_AS_BITS | {"fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+
+
+@cache
+def repair() -> None:
+    """Patch the interpreter, once per process. Compiled kernels are not affected."""
+    for name in ("binary_op", "unary_op", "ternary_op"):
+        _wrap(InterpreterBuilder, name, _elementwise)
+    _wrap(InterpreterBuilder, "cast_impl", _cast)
+    _wrap(InterpreterBuilder, "create_fp_to_fp", _cast)
+    InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.create_fma = _fma
+    InterpreterBuilder.create_clampf = _clamp
+    InterpreterBuilder.get_bf16 = lambda _, value: _encode(np.array([value]), tl.bfloat16)
+    # Unless asked to propagate NaN, a GPU's minimum and maximum return the other operand.
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    # Custom combine functions need nothing: they go through the builder.
+    _wrap(interpreter.ReduceOps, "sum", _reduce)
+    _wrap(interpreter.ReduceOps, "min_max", _reduce)
+    _wrap(interpreter.ScanOps, "cumsum", _reduce)
+    _wrap(interpreter.ScanOps, "cumprod", _reduce)
+    _wrap(interpreter, "_implicit_cvt", _argument)
+    _wrap(interpreter, "_patch_lang_core", _patch_language)
+    _wrap(interpreter.GridExecutor, "__call__", _quietly)
+    _wrap(Autotuner, "_bench", _tie)
+    builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
+
+
+@cache
+def unusable(dtype_name: str) -> str:
+    """Why the repaired interpreter cannot be trusted with this torch dtype; empty if it can."""
+    try:
+        repair()
+        fault = _self_test(getattr(torch, dtype_name))
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}"
+    if not fault:
+        return ""
+    return f"the interpreter of Triton {triton.__version__} fails its {dtype_name} self-test ({fault})"
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def _decode(handle: TensorHandle) -> np.ndarray:
+    dtype = _HELD_AS_BITS.get(handle.dtype.scalar.name)
+    if dtype is None:
+        return handle.data
+    return torch.from_numpy(handle.data.copy()).view(dtype).float().numpy()
+
+
+def _encode(values: np.ndarray, dtype: tl.dtype, toward_zero: bool = False) -> TensorHandle:
+    storage = interpreter._get_np_dtype(dtype)
+    if dtype.name not in _HELD_AS_BITS and not toward_zero:
+        return TensorHandle(values.astype(storage, copy=False), dtype)
+    # Rounded here because torch's casts round twice from float64, and overflow differently by version.
+    limits = torch.finfo(_FLOATS[dtype.name])
+    exact = values.astype(np.float64)
+    _, exponent = np.frexp(np.maximum(np.abs(exact), limits.smallest_normal))
+    spacing = np.ldexp(1.0, exponent - 1 - dtype.fp_mantissa_width)
+    rounded = (np.trunc if toward_zero else np.rint)(exact / spacing) * spacing
+    if dtype.is_fp8():  # cvt.satfinite clamps infinities too
+        rounded = np.clip(rounded, limits.min, limits.max)
+    elif toward_zero:
+        rounded = np.where(np.isinf(exact), exact, np.clip(rounded, limits.min, limits.max))
+    result = torch.from_numpy(np.array(rounded, order="C")).to(_FLOATS[dtype.name])
+    return TensorHandle(result.view(getattr(torch, storage.name)).numpy(), dtype)
+
+
+def _elementwise(original: Callable[..., Any], builder: InterpreterBuilder, *args: Any) -> TensorHandle:
+    *operands, operation = args
+    dtype = operands[-1].dtype.scalar
+    if dtype.name not in _HELD_AS_BITS:
+        return original(builder, *args)
+    result = operation(*map(_decode, operands))
+    return TensorHandle(result, tl.int1) if result.dtype == bool else _encode(result, dtype)
+
+
+def _cast(
+    original: Callable[..., Any],
+    builder: InterpreterBuilder,
+    source: TensorHandle,
+    target: tl.dtype,
+    *rounding: Any,
+) -> TensorHandle:
+    if "fp8e4b15" in (source.dtype.scalar.name, target.scalar.name):  # torch has no such type
+        return original(builder, source, target, *rounding)
+    return _encode(_decode(source), target.scalar, toward_zero=ir.ROUNDING_MODE.RTZ in rounding)
+
+
+def _dot(_: InterpreterBuilder, a: TensorHandle, b: TensorHandle, c: TensorHandle, *_mode: Any) -> Any:
+    accumulator = np.float32 if c.data.dtype == np.float16 else c.data.dtype
+    product = _decode(a).astype(accumulator) @ _decode(b).astype(accumulator)
+    return _encode(product + c.data, c.dtype.scalar)
+
+
+def _fma(_: InterpreterBuilder, a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
+    # A product of narrower floats is exact in float64, as it is inside the instruction.
+    return _encode(_decode(a).astype(np.float64) * _decode(b) + _decode(c), c.dtype.scalar)
+
+
+def _clamp(builder: InterpreterBuilder, x: TensorHandle, low: Any, high: Any, nan: Any) -> TensorHandle:
+    if nan == tl.PropagateNan.ALL:
+        return builder.ternary_op(x, low, high, np.clip)
+    return builder.create_minnumf(builder.create_maxnumf(x, low), high)
+
+
+def _reduce(original: Callable[..., Any], owner: Any, x: tl.tensor, *args: Any, **kwargs: Any) -> Any:
+    if x.dtype.name not in _HELD_AS_BITS:
+        return original(owner, x, *args, **kwargs)
+
+    def narrow(y: tl.tensor) -> tl.tensor:
+        return owner.to_tensor(_encode(y.handle.data, x.dtype).data.reshape(y.shape), x.dtype)
+
+    result = original(owner, owner.to_tensor(_decode(x.handle), tl.float32), *args, **kwargs)
+    if isinstance(result, list | tuple):  # the values, then any indices
+        return [narrow(result[0]), *result[1:]]
+    return narrow(result)
+
+
+def _argument(original: Callable[..., Any], value: Any) -> Any:
+    """Scalars typed as a launch types them: the interpreter refuses a bool and leaves a float untyped."""
+    if not isinstance(value, int | float):
+        return original(value)
+    dtype = tl.str_to_ty(triton.runtime.jit.mangle_type(value), None)
+    return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _patch_language(original: Callable[..., Any], language: Any, scope: Any) -> None:
+    original(language, scope)
+    to_ir = language.dtype.to_ir  # lacks AMD's fp8 types
+    scope.set_attr(language.dtype, "to_ir", lambda self, b: self if self.is_fp8() else to_ir(self, b))
+    # A loop bound is an array of one element, which numpy 2.4 no longer converts with int().
+    scope.set_attr(language.tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _quietly(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero as a matter of course
+        return original(*args, **kwargs)
+
+
+def _tie(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Benchmarking needs a driver. Among equal times, the autotuner takes the first config."""
+    return [0.0, 0.0, 0.0] if triton.knobs.runtime.interpret else original(*args, **kwargs)
+
+
+def _probe(source: tl.tensor, cast: tl.tensor, back: tl.tensor, squares: tl.tensor, rows: int) -> None:
+    for row in range(rows):
+        offsets = row * 256 + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        x = tl.load(source + offsets).to(cast.dtype.element_ty)
+        tl.store(cast + offsets, x)
+        tl.store(back + offsets, x.to(tl.float32))
+        if x.dtype.is_floating():
+            tl.store(squares + offsets, tl.dot(x, x).to(tl.float32))
+            if not x.dtype.is_fp8():
+                tl.store(squares + rows * 256 + offsets, tl.where(x < 1, x * x, x + 3).to(tl.float32))
+
+
+def _self_test(dtype: torch.dtype) -> str:
+    """The first operation on which the interpreter and torch disagree."""
+    source = torch.linspace(-2.9 if dtype.is_signed else 0, 2.9, 512, device="cpu").reshape(2, 16, 16)
+    x = source.to(dtype)
+    cast, back, squares = torch.zeros_like(x), torch.zeros_like(source), source.new_zeros(2, 2, 16, 16)
+    # Wrapped here and not by a decorator, which would compile it where the interpreter is off.
+    interpreter.InterpretedFunction(_probe)[(1,)](source, cast, back, squares, 2)
+    if not torch.equal(cast.view(torch.uint8), x.view(torch.uint8)):
+        return "the cast from float32"
+    if not torch.equal(back, x.float()):
+        return "the cast to float32"
+    if not dtype.is_floating_point:
+        return ""
+    if not torch.allclose(squares[0].double(), x.double() @ x.double(), rtol=1e-5, atol=1e-5):
+        return "tl.dot"
+    if dtype.itemsize > 1 and not torch.equal(squares[1], torch.where(x < 1, x * x, x + 3).float()):
+        return "arithmetic"
+    return ""
