@@ -1,0 +1,89 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.launch import workload
+from kernelgrid.launch.direct import UnsupportedError, direct_launcher
+
+
+@triton.jit
+def scale(out, x, n, factor, block: tl.constexpr):
+    i = tl.program_id(0) * block + tl.arange(0, block)
+    tl.store(out + i, tl.load(x + i, i < n) * factor, i < n)
+
+
+def arguments(n=1024, factor=2.0, block=512, dtype=torch.float32, offset=0):
+    x = torch.arange(1024 + offset, device="cuda").to(dtype)[offset:]
+    return torch.zeros(1024, device="cuda"), x, n, factor, block
+
+
+def assert_scaled(out, x, n, factor, _block):
+    assert torch.equal(out[:n], x[:n].float() * factor)
+    assert not out[n:].any()
+
+
+@pytest.fixture
+def launch():
+    if torch.version.hip:
+        pytest.skip("needs an NVIDIA GPU")
+    return direct_launcher(scale, (2,), *arguments())
+
+
+def test_anything_but_a_plain_jit_kernel_is_refused():
+    with pytest.raises(UnsupportedError, match=r"plain @triton\.jit kernel"):
+        direct_launcher(triton.heuristics({})(scale), (1,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("change", "is_direct"),
+    [
+        ({}, True),
+        ({"n": 528, "factor": -0.5}, True),
+        ({"n": 1001}, False),
+        ({"n": 2**32}, False),
+        ({"factor": 3}, False),
+        ({"block": 1024}, False),
+        ({"dtype": torch.float16}, False),
+        ({"offset": 1}, False),
+    ],
+    ids=str,
+)
+def test_any_arguments_arrive_and_only_compatible_ones_go_directly(launch, change, is_direct):
+    args = arguments(**change)
+    assert launch(*args) is is_direct
+    assert_scaled(*args)
+
+
+@pytest.mark.gpu
+def test_bad_arguments_raise_what_triton_raises(launch):
+    out, x, *rest = arguments()
+    with pytest.raises(ValueError, match="cpu tensor"):
+        launch(out, x.cpu(), *rest)
+    with pytest.raises(TypeError, match="missing"):
+        launch(out, x)
+
+
+@pytest.mark.gpu
+def test_launches_on_the_current_stream(launch):
+    args, graph = arguments(), torch.cuda.CUDAGraph()
+    launch(*arguments())
+    with torch.cuda.graph(graph):
+        assert launch(*args)
+    assert not args[0].any()
+    graph.replay()
+    assert_scaled(*args)
+
+
+@pytest.mark.gpu
+def test_one_launcher_follows_changing_descriptors():
+    first, second = workload.buffers("cuda"), workload.buffers("cuda")
+    try:
+        launch = direct_launcher(workload.twin, (1,), *workload.arguments("descriptors", first))
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+    for tensors, values in [(first, workload.VALUES), (second, workload.OTHER_VALUES)]:
+        assert launch(*workload.arguments("descriptors", tensors, values))
+    assert workload.holds(first, workload.VALUES)
+    assert workload.holds(second, workload.OTHER_VALUES)
