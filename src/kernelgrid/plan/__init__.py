@@ -1,1 +1,1 @@
-"""Config to cells. Imports neither torch nor triton."""
+"""From a config and kernel files to the cells to measure. Imports no torch, pandas or pyarrow."""

@@ -1,0 +1,153 @@
+# measure -> aggregate -> validate -> plot -> report, over the grid in config.yaml.
+
+
+include: "rules/common.smk"
+
+
+wildcard_constraints:
+    cell=r"[\w-]+/[\w-]+",
+    key="[0-9a-f]{16}",
+
+
+resource_scopes:
+    gpu="local",
+
+
+onstart:
+    session.start_run(workflow, STUDY, HOME)
+
+
+rule all:
+    """Print the summary, and fail if a cell has failed."""
+    default_target: True
+    localrule: True
+    input:
+        everything(),
+        summary="results/summary.txt",
+        failed="results/failed.txt",
+    log:
+        "results/logs/verdict.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=command("verdict", "--results", "results", flags=["-S"]),
+    message:
+        "Print the summary"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"
+
+
+rule measure:
+    """Check and time one cell. Its name holds a hash of all that it depends on, so it needs no input."""
+    output:
+        "results/cells/{cell}.parquet",
+    log:
+        "results/logs/{cell}.log",
+    conda:
+        MEASURE_ENV
+    priority: lambda wildcards: STUDY.priority(wildcards.cell)
+    resources:
+        gpu=1,
+    params:
+        command=on_worker(),
+    message:
+        "Measure {wildcards.cell}"
+    shell:
+        "{params.command} --output {output:q} --log {log:q}"
+
+
+rule aggregate:
+    """Gather today's cells into tables."""
+    localrule: True
+    input:
+        STUDY.outputs,
+    output:
+        multiext("results/measurements", ".parquet", ".csv"),
+        multiext("results/launch", ".parquet", ".csv"),
+        "results/checks.parquet",
+        "results/ceilings.parquet",
+        touch(stamp("aggregate")),
+    log:
+        "results/logs/aggregate.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=stage_command("aggregate", "--plan", STUDY.plan_path, "--results", "results"),
+        digest=STUDY.digests["aggregate"],
+    message:
+        "Aggregate the cells"
+    shell:
+        "{params.command} > {log:q} 2>&1"
+
+
+rule validate:
+    """Give each cell its verdict, from the stored error statistics and today's tolerances."""
+    localrule: True
+    input:
+        "results/checks.parquet",
+        stamp("aggregate"),
+    output:
+        multiext("results/validation", ".parquet", ".csv"),
+        touch(stamp("validate")),
+    log:
+        "results/logs/validate.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=stage_command("validate", "--plan", STUDY.plan_path, "--results", "results"),
+        digest=STUDY.digests["validate"],
+    message:
+        "Validate the cells"
+    shell:
+        "{params.command} > {log:q} 2>&1"
+
+
+rule plot:
+    """Draw the figures. They are no outputs, so that those whose data is unchanged survive a rerun."""
+    localrule: True
+    input:
+        TABLES,
+        stamp("validate"),
+    output:
+        "report/figures/figures.json",
+        touch(stamp("plot")),
+    log:
+        "results/logs/plot.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=stage_command("plot", "--results", "results", "--figures", "report/figures"),
+        digest=STUDY.digests["plot"],
+    message:
+        "Draw the figures"
+    shell:
+        "{params.command} > {log:q} 2>&1"
+
+
+rule report:
+    """Write the page and the terminal's summary."""
+    localrule: True
+    input:
+        TABLES,
+        "report/figures/figures.json",
+        stamp("plot"),
+    output:
+        "results/summary.txt",
+        "results/failed.txt",
+        touch(stamp("report")),
+        page="report/index.html",
+    log:
+        "results/logs/report.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=stage_command("report", "--results", "results", "--figures", "report/figures"),
+        digest=STUDY.digests["report"],
+    message:
+        "Write the report"
+    shell:
+        "{params.command} --output {output.page:q} > {log:q} 2>&1"
+
+
+include: "rules/tasks.smk"
+include: "rules/upkeep.smk"

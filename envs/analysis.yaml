@@ -1,0 +1,19 @@
+# For the rules that make tables, figures and the report.
+# Snakemake copies this file before use, so it repeats the pins of requirements.txt.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - jinja2==3.1.6
+      - matplotlib==3.11.2
+      - numpy==2.4.6
+      - pandas==3.1.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - pygments==2.21.1
+      - pyyaml==6.0.5
+      - scipy==1.17.1
+      - seaborn==0.13.2

@@ -1,0 +1,17 @@
+# For the rules that run kernels. Add the packages that your kernel files import.
+# Snakemake copies this file before use, so it repeats the pins of requirements.txt.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - filelock==4.7.0
+      - numpy==2.4.6
+      - nvidia-ml-py==13.620.70
+      - pandas==3.1.2
+      - pyarrow==27.0.0
+      - scipy==1.17.1
+      - torch==2.13.0
+      - triton==3.7.1

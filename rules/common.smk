@@ -1,0 +1,47 @@
+import shlex
+import sys
+from pathlib import Path
+
+# The study is the working directory. The workflow's own files lie in a checkout or inside the package.
+HOME = Path(str(workflow.current_basedir)).resolve().parent
+if (HOME / "src" / "kernelgrid").is_dir():
+    sys.path.insert(0, str(HOME / "src"))
+
+from kernelgrid.plan import session
+from kernelgrid.plan.layout import STAMPS
+
+STUDY = session.open_study(workflow, HOME)
+PYTHON = "python" if session.uses_conda(workflow) else sys.executable
+MEASURE_ENV = str(HOME / "envs" / "measure.yaml")
+ANALYSIS_ENV = str(HOME / "envs" / "analysis.yaml")
+TABLES = [f"results/{name}.parquet" for name in ("measurements", "validation", "launch", "ceilings")]
+
+
+def command(script, *arguments, flags=(), before=""):
+    """A script's quoted command line, as a param that never causes a rerun.
+
+    Snakemake does not track a param whose function takes `output`. That matters, because the plan's name
+    and the interpreter's path change far more often than any result does.
+    """
+    words = [PYTHON, *flags, HOME / "scripts" / f"{script}.py", *arguments]
+    line = before + shlex.join(map(str, words))
+    return lambda wildcards, output: line
+
+
+def on_worker():
+    # -S: the script needs the standard library only, and starts once per cell.
+    return command("measure", "--plan", STUDY.plan_path, "--gpus", STUDY.gpus, flags=["-S"])
+
+
+def stamp(stage):
+    """A file named by the stage's code and settings. It is missing exactly when they have changed."""
+    return f"{STAMPS}/{stage}-{STUDY.digests[stage]}"
+
+
+def stage_command(stage, *arguments):
+    return command(stage, *arguments, before=f"rm -f {STAMPS}/{stage}-* && ")
+
+
+def everything():
+    """Snakemake ignores a missing intermediate file unless a target asks for it."""
+    return [*STUDY.outputs, *map(stamp, STUDY.digests), "report/index.html"]

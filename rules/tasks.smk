@@ -1,0 +1,34 @@
+rule ceilings:
+    """Measure the GPU's copy bandwidth and matrix throughput."""
+    output:
+        "results/tasks/ceilings-{key}.parquet",
+    log:
+        "results/logs/ceilings-{key}.log",
+    conda:
+        MEASURE_ENV
+    resources:
+        gpu=1,
+    params:
+        command=on_worker(),
+    message:
+        "Measure the GPU's ceilings"
+    shell:
+        "{params.command} --output {output:q} --log {log:q}"
+
+
+rule launch:
+    """Measure the host's cost of launching a kernel."""
+    output:
+        "results/tasks/launch-{key}.parquet",
+    log:
+        "results/logs/launch-{key}.log",
+    conda:
+        MEASURE_ENV
+    resources:
+        gpu=1,
+    params:
+        command=on_worker(),
+    message:
+        "Measure launch overhead"
+    shell:
+        "{params.command} --output {output:q} --log {log:q}"

@@ -1,0 +1,15 @@
+"""Where things lie: the study's generated files, relative to the study, and the library's own."""
+
+from pathlib import Path
+
+LIBRARY = Path(__file__).resolve().parents[1]
+
+RESULTS = "results"
+CELLS = f"{RESULTS}/cells"
+TASKS = f"{RESULTS}/tasks"
+LOGS = f"{RESULTS}/logs"
+DAMAGED = f"{RESULTS}/damaged"
+PLANS = f"{RESULTS}/.plans"
+STAMPS = f"{RESULTS}/.stamps"
+# The worker keeps a second link to each finished file here, and restores from it.
+SPARES = f"{RESULTS}/.finished"

@@ -1,0 +1,62 @@
+"""A line of progress now and then, in place of Snakemake's banners. Its log file keeps them all."""
+
+import logging
+import time
+from collections.abc import Callable
+
+_VERDICT_RULES = ("all", "retry")
+_CHATTER = ("Select jobs to execute", "Waiting for more resources")
+_AFTER_THE_VERDICT = ("Shutting down", "Exiting because a job", "WorkflowError:\nAt least one job")
+
+
+class ProgressFilter(logging.Filter):
+    def __init__(
+        self, show: Callable[[str], None], interval_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        super().__init__()
+        self._show, self._interval_s, self._clock = show, interval_s, clock
+        self._total = self._done = 0
+        self._first_done_at = self._shown_at = 0.0
+        self._verdict_failed = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        text, facts = str(record.msg), record.__dict__
+        match getattr(facts.get("event"), "value", None):
+            case "run_info":
+                self._total = facts.get("stats", {}).get("measure", self._total)
+            case "job_info":
+                return facts["rule_name"] not in ("measure", *_VERDICT_RULES)
+            case "job_started" | "progress" | "group_info" | "resources_info":
+                return False
+            case "job_finished":
+                if text.endswith("(Rule: measure)"):
+                    self._count_cell()
+                return False
+            case "job_error" if facts["rule_name"] in _VERDICT_RULES:
+                return False  # The summary has said which cells failed; this would list every cell.
+            case "error" if "verdict.py" in text:
+                self._verdict_failed = True
+                return False
+        return not text.startswith(_CHATTER) and not (
+            self._verdict_failed and text.startswith(_AFTER_THE_VERDICT)
+        )
+
+    def _count_cell(self) -> None:
+        now = self._clock()
+        self._done += 1
+        left = self._total - self._done
+        line = f"{self._done} of {self._total} cells done"
+        if self._done == 1:
+            self._first_done_at = now  # The first cell pays for the worker's start, so it predicts nothing.
+        elif left > 0:
+            if now - self._shown_at < self._interval_s:
+                return
+            line += f", about {_duration((now - self._first_done_at) / (self._done - 1) * left)} left"
+        self._shown_at = now
+        self._show(line)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,65 @@
+"""Finding the stored cells that no config names any more."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kernelgrid.plan.layout import CELLS, DAMAGED, LOGS, PLANS, SPARES, TASKS
+from kernelgrid.plan.subset import result_files
+from kernelgrid.spec import Environment, Plan, digest, slug
+
+_CONFIGS = Path(PLANS, "configs")
+
+
+def remember_config(files: Sequence[Path], plan_path: str) -> None:
+    """Notes the latest plan of these config files, since several configs may share one results folder."""
+    here = Path.cwd()
+    names = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in files]
+    names = list(dict.fromkeys(names))
+    _CONFIGS.mkdir(parents=True, exist_ok=True)
+    scratch = _CONFIGS / f"{digest(names)}.part"
+    scratch.write_text(json.dumps({"files": names, "plan": plan_path}), encoding="utf-8")
+    scratch.replace(scratch.with_suffix(".json"))
+
+
+def stale_results(plan_path: str) -> list[Path]:
+    """Cell and task files of this plan's hardware that neither it nor another config's latest plan names."""
+    current = Plan.read(plan_path)
+    plans = [current, *map(Plan.read, _remembered_plans() - {plan_path})]
+    named = {Path(path) for plan in plans for path in result_files(plan)}
+    # A file with a syntax error names no cells, and will name its old ones again once it is mended.
+    broken = {slug(each.cell.case.kernel) for each in current.cells if each.status == "error"}
+    cells = (path for path in Path(CELLS).glob("*/*.parquet") if path.parent.name not in broken)
+    unnamed = sorted({*cells, *Path(TASKS).glob("*.parquet")} - named)
+    return [path for path in unnamed if _is_from(current.environment, path)]
+
+
+def leftovers(stale: Sequence[Path], plan_path: str) -> Iterator[Path]:
+    """What goes with those results, then damaged files and old plans."""
+    names = {path.stem for path in stale}
+    for folder in (LOGS, SPARES):
+        yield from (path for path in Path(folder).rglob("*.*") if path.name.partition(".")[0] in names)
+    yield from Path(DAMAGED).glob("*.parquet")
+    current = {plan_path, *_remembered_plans()}
+    yield from (path for path in Path(PLANS).glob("*.*") if str(path) not in current)
+
+
+def _remembered_plans() -> set[str]:
+    notes = (json.loads(path.read_text(encoding="utf-8")) for path in _CONFIGS.glob("*.json"))
+    return {
+        note["plan"] for note in notes if all(Path(file).exists() for file in (*note["files"], note["plan"]))
+    }
+
+
+def _is_from(environment: Environment, path: Path) -> bool:
+    """Results from other hardware cannot be measured again here, so they stay."""
+    # Imported here because every run loads this module, and only pruning can afford pyarrow.
+    from kernelgrid.store import DamagedFileError, StoreError, read_table
+
+    try:
+        rows = read_table(path).select(["device", "gpu"]).slice(0, 1).to_pylist()
+    except DamagedFileError:
+        return True
+    except (StoreError, KeyError):
+        return False
+    return all((row["device"], row["gpu"] or "") == (environment.device, environment.gpu) for row in rows)

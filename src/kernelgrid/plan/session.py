@@ -1,0 +1,107 @@
+"""Everything that touches Snakemake's `workflow` object."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from snakemake.logging import logger
+
+from kernelgrid.plan.environment import (
+    Software,
+    installed_software,
+    pinned_software,
+    visible_gpus,
+    why_no_gpu,
+)
+from kernelgrid.plan.errors import ConfigError
+from kernelgrid.plan.layout import DAMAGED
+from kernelgrid.plan.progress import ProgressFilter
+from kernelgrid.plan.prune import remember_config
+from kernelgrid.plan.study import Study, load_study, plan_study, save_study
+from kernelgrid.plan.subset import result_files
+from kernelgrid.plan.upkeep import drop_spare, failed_files, set_aside_truncated
+
+# Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
+# They get the submitter's plan through this config key, which Snakemake passes on to them.
+_HANDOVER = "planned_study"
+
+
+def open_study(workflow: Any, home: Path) -> Study:
+    """The study of the working directory. Ends the process with one message if it cannot be planned."""
+    settings = workflow.config_settings
+    if _HANDOVER in settings.config:
+        study = load_study(settings.config[_HANDOVER])
+    else:
+        try:
+            study = plan_study(_config_files(workflow), settings.config, _software(workflow, home), home)
+            settings.config_args = [*(settings.config_args or []), f"{_HANDOVER}={save_study(study)}"]
+        except ConfigError as error:
+            sys.exit(f"Error: {error}")
+    # Here and not in a profile, where any --resources would drop it and let timings overlap.
+    workflow.register_resource("gpu", study.gpus)
+    if workflow.is_main_process:
+        for path in set_aside_truncated(result_files(study.plan)):
+            logger.warning(f"{path} is truncated or damaged: moved to {DAMAGED}/, to be measured again.")
+        _calm_terminal(workflow)
+    return study
+
+
+def uses_conda(workflow: Any) -> bool:
+    return any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+
+
+def start_run(workflow: Any, study: Study, home: Path) -> None:
+    """Called once jobs are about to run, so never in a dry run."""
+    remember_config(_config_files(workflow), study.plan_path)
+    if not workflow.local_exec:
+        return
+    os.environ["KERNELGRID_RUN"] = str(os.getpid())
+    # The limit protects cluster schedulers. Lifting it in the default profile would lift it for them too.
+    workflow.scheduler.job_rate_limiter = None
+    measures = any(job.resources.get("gpu") for job in workflow.dag.needrun_jobs())
+    if measures and study.config.gpu and study.plan.environment.device != "cpu":
+        software = _software(workflow, home)
+        if study.config.gpu not in (gpus := visible_gpus(software)):
+            found = (
+                f"this host has {', '.join(map(repr, sorted(set(gpus))))}" if gpus else why_no_gpu(software)
+            )
+            sys.exit(
+                f"Error: gpu: {study.config.gpu!r} is asked for, but {found}. "
+                "Use a cluster profile, or remove the key."
+            )
+
+
+def force_failed(workflow: Any, study: Study) -> list[str]:
+    """Marks the failed cells as --forcerun would, and returns their files."""
+    files = sorted(set(failed_files(study.plan)).intersection(study.outputs))
+    workflow.dag.forcefiles.update(files)
+    if not workflow.output_settings.dryrun:
+        for file in files:
+            drop_spare(file)
+    return files
+
+
+def _config_files(workflow: Any) -> list[Path]:
+    settings, default = workflow.config_settings, Path("config.yaml")
+    given = list(settings.configfiles)
+    if (given or "experiments" in settings.config) and (
+        settings.replace_workflow_config or not default.exists()
+    ):
+        return given
+    return [default, *given]
+
+
+def _software(workflow: Any, home: Path) -> Software:
+    return pinned_software(home / "envs" / "measure.yaml") if uses_conda(workflow) else installed_software()
+
+
+def _calm_terminal(workflow: Any) -> None:
+    if workflow.output_settings.dryrun or workflow.output_settings.verbose:
+        return
+    for handler in logger.handlers:
+        if handler.name == "DefaultStreamHandler":
+            # First, so that it also counts the records which --quiet hides.
+            handler.filters.insert(
+                0, ProgressFilter(logger.info, interval_s=2 if sys.stderr.isatty() else 10)
+            )

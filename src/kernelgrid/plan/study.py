@@ -1,0 +1,83 @@
+"""A study as one run sees it: planned once, by the process that the user started, and saved for its jobs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kernelgrid.plan.config import Config, parse_config
+from kernelgrid.plan.document import describe, read_documents
+from kernelgrid.plan.environment import Software, choose_environment, visible_gpus
+from kernelgrid.plan.errors import ConfigError
+from kernelgrid.plan.layout import CELLS, PLANS
+from kernelgrid.plan.planner import make_plan
+from kernelgrid.plan.stages import stage_digests
+from kernelgrid.plan.subset import narrow
+from kernelgrid.spec import Plan, to_json
+
+
+@dataclass(frozen=True)
+class Study:
+    document: dict[str, Any]  # the config as written, merged
+    plan_path: str
+    outputs: list[str]  # the cells and tasks that this run makes where they are missing, in order
+    gpus: int
+    digests: dict[str, str]  # by stage
+
+    @cached_property
+    def config(self) -> Config:
+        return parse_config(self.document)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.read(self.plan_path)
+
+    @cached_property
+    def _priorities(self) -> dict[str, int]:
+        return {path: len(self.outputs) - index for index, path in enumerate(self.outputs)}
+
+    def priority(self, cell_name: str) -> int:
+        return self._priorities.get(f"{CELLS}/{cell_name}.parquet", 0)
+
+
+def plan_study(
+    files: Sequence[Path], overrides: Mapping[str, Any], software: Software, workflow: Path
+) -> Study:
+    """Plans the study in the working directory. A ConfigError's message is complete, with its place."""
+    document = read_documents(files, overrides)
+    try:
+        config = parse_config(document)
+        gpus = [] if config.device == "cpu" else visible_gpus(software)
+        environment, count = choose_environment(config, software, gpus)
+        plan, outputs = narrow(make_plan(config, environment, Path.cwd(), workflow), config.only, Path.cwd())
+    except ConfigError as error:
+        raise ConfigError(f"{describe(document, error.location)}: {error}") from error
+    entries = {key: value for key, value in document.items() if key in Config.model_fields}
+    return Study(entries, _keep(to_json(plan), "json"), outputs, count, stage_digests(plan, None, workflow))
+
+
+def save_study(study: Study) -> str:
+    return _keep(to_json(study), "study")
+
+
+def load_study(path: str) -> Study:
+    return Study(**json.loads(Path(path).read_text(encoding="utf-8")))
+
+
+def _keep(text: str, suffix: str) -> str:
+    """Writes a file named by its content, in one step, since jobs of another run may be reading it."""
+    content = text.encode()
+    path = Path(PLANS, f"{hashlib.sha256(content).hexdigest()[:16]}.{suffix}")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        if not path.is_file() or path.stat().st_size != len(content):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_bytes(content)
+            scratch.replace(path)
+    except OSError as error:
+        raise ConfigError(f"cannot write the plan to {path.absolute()}: {error.strerror}") from error
+    return str(path)

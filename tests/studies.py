@@ -1,0 +1,127 @@
+"""Temporary studies, run by the real Snakemake.
+
+study = make_study(tmp_path, {"experiments": [experiment("double")]}, {"double": DOUBLE})
+run = study.run()                 # snakemake --cores 1 all
+assert run.ok, run.output
+assert study.dry_run().measured == []
+"""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+
+DOUBLE = """
+import torch
+import triton
+import triton.language as tl
+
+
+def inputs(case):
+    return (torch.randn(case.shape, dtype=case.dtype, device=case.device),)
+
+
+def reference(x):
+    return x * 2
+
+
+@triton.jit
+def _double(out, x, n, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + offsets, tl.load(x + offsets, offsets < n) * 2, offsets < n)
+
+
+def kernel(out, x, *, block):
+    _double[(triton.cdiv(x.numel(), block),)](out, x, x.numel(), BLOCK=block)
+"""
+
+
+def experiment(kernel, **keys):
+    """One tiny cell, unless `keys` say otherwise."""
+    return {"kernel": kernel, "shapes": [[4, 8]], "dtypes": ["float32"], "blocks": [32]} | keys
+
+
+@dataclass(frozen=True)
+class Run:
+    returncode: int
+    output: str  # stdout and stderr
+
+    @property
+    def ok(self):
+        return self.returncode == 0
+
+    @property
+    def jobs(self):
+        """How many jobs of each rule Snakemake set out to run."""
+        table = self.output.partition("Job stats:")[2].partition("\ntotal")[0]
+        return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", table, re.MULTILINE)}
+
+    @property
+    def measured(self):
+        """The names of the cells that a dry run would measure."""
+        return sorted(re.findall(r"^Job \d+: Measure (\S+/\S+)$", self.output, re.MULTILINE))
+
+
+@dataclass(frozen=True)
+class Study:
+    path: Path
+    snakefile: Path = ROOT / "Snakefile"
+
+    def write(self, name, text):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text), encoding="utf-8")
+        return file
+
+    def configure(self, config):
+        """Writes config.yaml from text, or from a mapping, where `device` defaults to cpu."""
+        text = (
+            config if isinstance(config, str) else yaml.safe_dump({"device": "cpu"} | config, sort_keys=False)
+        )
+        self.write("config.yaml", text)
+
+    def command(self, *arguments, cores=1):
+        """For tests that start the process themselves, with `cwd=study.path`."""
+        snakemake = [sys.executable, "-m", "snakemake", "--snakefile", str(self.snakefile)]
+        return [*snakemake, "--cores", str(cores), *(arguments or ["all"])]
+
+    def run(self, *arguments, cores=1, env=None, timeout_s=600):
+        done = subprocess.run(
+            self.command(*arguments, cores=cores),
+            cwd=self.path,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout_s,
+        )
+        return Run(done.returncode, done.stdout)
+
+    def dry_run(self, *arguments, env=None):
+        run = self.run("--dry-run", *arguments, env=env)
+        assert run.ok, run.output
+        return run
+
+    def rows(self, table):
+        """results/<table>.parquet as a list of dicts."""
+        return pq.read_table(self.path / "results" / f"{table}.parquet").to_pylist()
+
+    def cell_files(self):
+        return sorted((self.path / "results" / "cells").rglob("*.parquet"))
+
+
+def make_study(path, config, kernels=None):
+    """A study with this config and with kernel files from a mapping of name to source."""
+    study = Study(Path(path))
+    study.configure(config)
+    for name, source in (kernels or {}).items():
+        study.write(f"kernels/{name}.py", source)
+    return study
