@@ -13,18 +13,25 @@ resource_scopes:
     gpu="local",
 
 
+localrules:
+    all,
+    aggregate,
+    validate,
+    plot,
+    report,
+
+
 onstart:
     session.start_run(workflow, STUDY, HOME)
 
 
 rule all:
-    """Print the summary, and fail if a cell has failed."""
     default_target: True
-    localrule: True
+    """Print the summary, and fail if a cell has failed."""
     input:
         everything(),
-        summary="results/summary.txt",
-        failed="results/failed.txt",
+        "results/summary.txt",
+        "results/failed.txt",
     log:
         "results/logs/verdict.log",
     conda:
@@ -43,9 +50,9 @@ rule measure:
         "results/cells/{cell}.parquet",
     log:
         "results/logs/{cell}.log",
+    priority: lambda wildcards: STUDY.priority(wildcards.cell)
     conda:
         MEASURE_ENV
-    priority: lambda wildcards: STUDY.priority(wildcards.cell)
     resources:
         gpu=1,
     params:
@@ -58,7 +65,6 @@ rule measure:
 
 rule aggregate:
     """Gather today's cells into tables."""
-    localrule: True
     input:
         STUDY.outputs,
     output:
@@ -82,7 +88,6 @@ rule aggregate:
 
 rule validate:
     """Give each cell its verdict, from the stored error statistics and today's tolerances."""
-    localrule: True
     input:
         "results/checks.parquet",
         stamp("aggregate"),
@@ -104,7 +109,6 @@ rule validate:
 
 rule plot:
     """Draw the figures. They are no outputs, so that those whose data is unchanged survive a rerun."""
-    localrule: True
     input:
         TABLES,
         stamp("validate"),
@@ -126,7 +130,6 @@ rule plot:
 
 rule report:
     """Write the page and the terminal's summary."""
-    localrule: True
     input:
         TABLES,
         "report/figures/figures.json",

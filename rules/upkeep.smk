@@ -1,15 +1,29 @@
-use rule all as retry with:
-    default_target: False
+localrules:
+    retry,
+    prune,
+
+
+rule retry:
+    """As `all`, but measure the failed cells again."""
     input:
         lambda wildcards: session.force_failed(workflow, STUDY),
         rules.all.input,
+    log:
+        "results/logs/retry.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=command("verdict", "--results", "results", flags=["-S"]),
+    message:
+        "Print the summary"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"
 
 
 rule prune:
+    """Delete the stored cells that no config names any more."""
     log:
         "results/logs/prune.log",
-    """Delete the stored cells that no config names any more."""
-    localrule: True
     conda:
         ANALYSIS_ENV
     params:

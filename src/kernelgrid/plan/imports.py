@@ -36,7 +36,8 @@ def parse(path: Path) -> ast.Module:
 
 def follow_imports(path: Path, roots: Sequence[Path]) -> Imports:
     """Everything that `path` imports, at any depth and inside functions too, with `roots` searched first."""
-    files, packages, errors = [path], {}, []
+    files, errors = [path], []
+    packages: dict[str, str] = {}
     for file in files:
         try:
             tree = parse(file) if file.suffix == ".py" else ast.Module([], [])

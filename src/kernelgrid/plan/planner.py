@@ -32,7 +32,9 @@ def make_plan(config: Config, environment: Environment, study: Path, workflow: P
     ]
     files = {name: read_kernel(paths[name], study) for name in dict.fromkeys(names)}
     tolerances = tuple(
-        Tolerance(**each.model_dump() | {"kernel": _kernel_name(each.kernel, paths, "tolerances", index)})
+        Tolerance(
+            _kernel_name(each.kernel, paths, "tolerances", index), **each.model_dump(exclude={"kernel"})
+        )
         for index, each in enumerate(config.tolerances)
     )
     if not names and config.launch is None:
