@@ -25,9 +25,9 @@ onstart:
     session.start_run(workflow, STUDY, HOME)
 
 
+# Prints the summary, and fails if a cell has failed. It has no output, so it runs every time.
 rule all:
     default_target: True
-    """Print the summary, and fail if a cell has failed."""
     input:
         everything(),
         "results/summary.txt",
