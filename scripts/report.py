@@ -1,0 +1,37 @@
+"""Write the page, and summary.txt, summary.md and failed.txt in the results folder."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import _library  # noqa: F401
+
+from kernelgrid.analysis.findings import examine
+from kernelgrid.analysis.run import load_run
+from kernelgrid.compare.arguments import add_comparison
+from kernelgrid.report.publish import judge, publish
+from kernelgrid.store import StoreError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=Path("results"), help="the folder with the tables")
+    parser.add_argument("--figures", type=Path, default=Path("report/figures"), help="plot.py's folder")
+    parser.add_argument("--output", type=Path, default=Path("report/index.html"), help="the page")
+    add_comparison(parser)
+    args = parser.parse_args()
+    try:
+        publish(
+            judge(examine(load_run(args.results)), args.compare, args.results),
+            figures=args.figures,
+            templates=Path(__file__).resolve().parents[1] / "report",
+            page=args.output,
+            summaries=args.results,
+            fail_on_regression=args.compare.fail_on_regression,
+        )
+    except StoreError as error:
+        sys.exit(f"report: {error}")
+
+
+if __name__ == "__main__":
+    main()

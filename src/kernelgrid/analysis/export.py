@@ -1,0 +1,58 @@
+"""The tunings to ship, as files for other programs."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pyarrow as pa
+
+from kernelgrid.analysis.findings import Findings
+from kernelgrid.analysis.tunings import MARGIN, config_source
+from kernelgrid.spec import FORMAT_VERSION
+from kernelgrid.store import replacing, write_csv
+
+_COLUMNS = [
+    *("kernel", "case", "shape", "dtype", "strides", "options_json", "backward", "block", "tuning"),
+    *("tuning_json", "ties", "time_us", "baseline", "speedup", "share", "flags", "gpu"),
+]
+
+
+def export_tunings(findings: Findings, folder: Path) -> list[Path]:
+    best = findings.cases[_COLUMNS].assign(format_version=FORMAT_VERSION)
+    write_csv(pa.Table.from_pandas(best, preserve_index=False), folder / "best.csv")
+    for name, text in {"best.json": _json(findings), "configs.py": _python(findings)}.items():
+        with replacing(folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+    return [folder / name for name in ("best.csv", "best.json", "configs.py")]
+
+
+def _json(findings: Findings) -> str:
+    kernels = {name: asdict(advice) | {"best": []} for name, advice in findings.advice.items()}
+    for case in findings.cases.itertuples():
+        kernels[case.kernel]["best"].append(
+            {
+                "case": case.case,
+                "shape": [int(size) for size in case.shape.split("x") if size],
+                "dtype": case.dtype,
+                "options": json.loads(case.options_json or "{}"),
+                "tuning": case.tuning,
+                "arguments": json.loads(case.tuning_json or "{}"),
+                "time_us": case.time_us,
+            }
+        )
+    header = {"format_version": FORMAT_VERSION, "environment": findings.run.environment, "margin": MARGIN}
+    return json.dumps(header | {"kernels": kernels}, indent=1, ensure_ascii=False) + "\n"
+
+
+def _python(findings: Findings) -> str:
+    lines = [f'"""Per kernel, tunings that stay within {MARGIN:.0%} of the best in every measured case."""']
+    lines += ["", "import triton", "", f"GPU = {findings.run.environment.get('GPU', '')!r}", "CONFIGS = {"]
+    for kernel, advice in findings.advice.items():
+        lines.append(f"    {kernel!r}: [")
+        lines += [f"        {config_source(arguments)}," for arguments in advice.shortlist]
+        lines += [
+            f"        # not covered, as its best tuning fails elsewhere: {case!r}"
+            for case in advice.uncovered
+        ]
+        lines.append("    ],")
+    return "\n".join([*lines, "}", ""])

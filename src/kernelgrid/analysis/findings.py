@@ -1,0 +1,73 @@
+"""Everything that the figures, the page and the summaries say about a run, worked out once."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from kernelgrid.analysis.ranking import best_cases, geometric_mean, rank_cells
+from kernelgrid.analysis.run import Run
+from kernelgrid.analysis.tunings import Advice, advise
+from kernelgrid.schema import FAILING
+
+
+@dataclass(frozen=True)
+class Score:
+    """One kernel over its cases, each at its best tuning. Means are geometric; NaN where nothing is ranked."""
+
+    kernel: str
+    right: int
+    failing: int
+    skipped: int
+    cases: int  # ranked cases
+    speedup: float  # over the strongest baseline of each case
+    worst_speedup: float
+    best_speedup: float
+    worst_case: str
+    worst_baseline: str
+    ahead: int
+    level: int
+    behind: int
+    share: float
+    worst_share: float
+    launch_bound: int
+
+
+@dataclass(frozen=True)
+class Findings:
+    run: Run
+    cells: pd.DataFrame  # from rank_cells
+    cases: pd.DataFrame  # from best_cases
+    scores: tuple[Score, ...]
+    advice: dict[str, Advice]
+
+
+def examine(run: Run) -> Findings:
+    cells = rank_cells(run)
+    cases = best_cases(run, cells)
+    scores = tuple(
+        _score(kernel, rows["status"], cases[cases["kernel"] == kernel])
+        for kernel, rows in run.validation.groupby("kernel")
+    )
+    return Findings(run, cells, cases, scores, advise(run, cells))
+
+
+def _score(kernel: str, statuses: pd.Series, cases: pd.DataFrame) -> Score:
+    worst = cases.dropna(subset="speedup").nsmallest(1, "speedup")
+    return Score(
+        kernel=kernel,
+        right=int((statuses == "ok").sum()),
+        failing=int(statuses.isin(FAILING).sum()),
+        skipped=int((statuses == "skipped").sum()),
+        cases=len(cases),
+        speedup=geometric_mean(cases["speedup"]),
+        worst_speedup=float(cases["speedup"].min()),
+        best_speedup=float(cases["speedup"].max()),
+        worst_case="".join(worst["case"]),
+        worst_baseline="".join(worst["baseline"]),
+        ahead=int((cases["outcome"] == "ahead").sum()),
+        level=int((cases["outcome"] == "level").sum()),
+        behind=int((cases["outcome"] == "behind").sum()),
+        share=geometric_mean(cases["share"]),
+        worst_share=float(cases["share"].min()),
+        launch_bound=int(cases["launch_bound"].sum()),
+    )

@@ -1,0 +1,97 @@
+"""The best tuning of each case, its speed-up over each baseline and its share of the limit."""
+
+import numpy as np
+import pandas as pd
+
+from kernelgrid.analysis.run import Run
+
+CASE = ["kernel", "case"]
+LEVEL = 0.02  # times repeat to about this share, so a smaller lead is neither a win nor a loss
+
+
+def geometric_mean(values: pd.Series) -> float:
+    return float(np.exp(np.log(values.astype(float)).mean()))
+
+
+def has_flag(rows: pd.DataFrame, flag: str) -> pd.Series:
+    return rows["flags"].map(lambda flags: flag in flags.split()).astype(bool)
+
+
+def device_times(run: Run) -> pd.DataFrame:
+    """The measurements that say something about speed: those of right cells, taken on a device."""
+    rows = run.measurements
+    right = run.validation.loc[run.validation["status"] == "ok", "cell"]
+    rows = rows[rows["cell"].isin(right) & (rows["timer"] != "interpreter") & (rows["time_us"] > 0)]
+    return rows.drop_duplicates(["cell", "provider"]).assign(
+        time_low_us=lambda rows: rows["time_low_us"].fillna(rows["time_us"]),
+        time_high_us=lambda rows: rows["time_high_us"].fillna(rows["time_us"]),
+    )
+
+
+def rank_cells(run: Run) -> pd.DataFrame:
+    """The kernel's row of every right cell whose time is physically possible.
+
+    Adds `slowdown` (time over the case's best time), `best` (one per case) and `tie` (not the best, but
+    its interval overlaps the best's).
+    """
+    rows = device_times(run)
+    cells = rows[(rows["provider"] == "kernel") & ~has_flag(rows, "beats_limit")]
+    cells = cells.sort_values([*CASE, "time_us", "tuning"], ignore_index=True)
+    first = cells.groupby(CASE)[["time_us", "time_high_us"]].transform("first")
+    best = ~cells.duplicated(CASE)
+    return cells.assign(
+        slowdown=cells["time_us"] / first["time_us"],
+        best=best,
+        tie=~best & (cells["time_low_us"] <= first["time_high_us"]),
+    )
+
+
+def speedups(run: Run, cells: pd.DataFrame) -> pd.DataFrame:
+    """One row per cell of `cells` and baseline timed in that same cell.
+
+    Columns: kernel, case, cell, bytes, baseline, baseline_us, speedup, and outcome (ahead, level or behind).
+    """
+    times = ["time_us", "time_low_us", "time_high_us"]
+    rows = device_times(run)
+    baselines = rows.loc[~rows["provider"].isin(["kernel", "copy"]), ["cell", "provider", *times]]
+    pairs = cells[[*CASE, "cell", "bytes", *times]].merge(baselines, on="cell", suffixes=("", "_other"))
+    speedup = pairs["time_us_other"] / pairs["time_us"]
+    ahead = (speedup > 1 + LEVEL) & (pairs["time_high_us"] < pairs["time_low_us_other"])
+    behind = (1 / speedup > 1 + LEVEL) & (pairs["time_low_us"] > pairs["time_high_us_other"])
+    return pairs[[*CASE, "cell", "bytes"]].assign(
+        baseline=pairs["provider"],
+        baseline_us=pairs["time_us_other"],
+        speedup=speedup,
+        outcome=np.select([ahead, behind], ["ahead", "behind"], "level"),
+    )
+
+
+def limits(run: Run, cells: pd.DataFrame) -> pd.DataFrame:
+    """`cells` with copy_us, limit_us (the longer of the copy and the arithmetic), bound and share."""
+    rows = device_times(run)
+    copies = rows.loc[rows["provider"] == "copy", ["cell", "time_us"]].rename(columns={"time_us": "copy_us"})
+    cells = cells.merge(copies, on="cell", how="left")
+    ceilings_tflops = {name: run.ceiling(name) for name in set(cells["flops_dtype"])}
+    arithmetic_us = cells["flops"] / cells["flops_dtype"].map(ceilings_tflops).astype(float) / 1e6
+    # Without its copy a cell has no known limit: the arithmetic alone would understate it.
+    limit_us = np.maximum(cells["copy_us"], arithmetic_us.fillna(0))
+    return cells.assign(
+        limit_us=limit_us,
+        bound=np.select([limit_us.isna(), limit_us > cells["copy_us"]], ["", "compute"], "memory"),
+        share=limit_us / cells["time_us"],
+    )
+
+
+def best_cases(run: Run, cells: pd.DataFrame) -> pd.DataFrame:
+    """One row per ranked case, from `rank_cells`: its best cell, with the columns of `limits`, those of
+    `speedups` for the strongest baseline, `ties` (tunings, comma-separated) and `launch_bound`."""
+    best = limits(run, cells[cells["best"]])
+    strongest = speedups(run, best).sort_values(["baseline_us", "baseline"]).drop_duplicates("cell")
+    best = best.merge(strongest.drop(columns=[*CASE, "bytes"]), on="cell", how="left")
+    ties = cells[cells["tie"]].groupby(CASE)["tuning"].agg(", ".join).to_dict()
+    return best.assign(
+        baseline=best["baseline"].fillna(""),
+        outcome=best["outcome"].fillna(""),
+        ties=[ties.get(case, "") for case in zip(best["kernel"], best["case"], strict=True)],
+        launch_bound=best["host_us"] > best["time_us"],
+    )

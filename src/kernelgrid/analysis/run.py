@@ -1,0 +1,91 @@
+"""A results folder, loaded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from kernelgrid import schema
+from kernelgrid.store import StoreError, read_table
+
+TABLES = {
+    "measurements": schema.MEASUREMENTS,
+    "validation": schema.VALIDATION,
+    "launch": schema.LAUNCH,
+    "ceilings": schema.CEILINGS,
+}
+_OPTIONAL = ("launch", "ceilings")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The tables of one run. Missing text is the empty string and a missing number is NaN."""
+
+    measurements: pd.DataFrame
+    validation: pd.DataFrame
+    launch: pd.DataFrame
+    ceilings: pd.DataFrame
+
+    @property
+    def kernels(self) -> list[str]:
+        return sorted(self.validation["kernel"].unique())
+
+    @property
+    def correctness_only(self) -> bool:
+        return "cpu" in set(self.validation["device"])
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        return self.validation[self.validation["status"].isin(schema.FAILING)]
+
+    def ceiling(self, name: str) -> float:
+        values = self.ceilings.loc[(self.ceilings["name"] == name) & (self.ceilings["value"] > 0), "value"]
+        return float(values.max())
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        """The conditions of the run by their display names; those that were not recorded are left out."""
+        cells = self.validation
+        timed = self.measurements[self.measurements["timer"] != "interpreter"]
+        columns = {
+            "GPU": cells["gpu"],
+            "Driver": cells["driver"],
+            "torch": cells["torch_version"],
+            "Triton": cells["triton_version"],
+            "Python": cells["python_version"],
+            "Timer": timed["timer"],
+            "L2 cache": timed["cache"],
+            "Isolation": cells["isolation"],
+            "Seed": cells["seed"].dropna().map("{:.0f}".format),
+        }
+        facts = {name: ", ".join(sorted(set(values) - {""})) for name, values in columns.items()}
+        days = sorted({moment[:10] for moment in cells["measured_at"]} - {""})
+        facts["Measured"] = " to ".join(dict.fromkeys(days[:1] + days[-1:]))
+        return {name: value for name, value in facts.items() if value}
+
+
+def load_run(folder: str | Path) -> Run:
+    frames = {}
+    for name, columns in TABLES.items():
+        path = Path(folder, f"{name}.parquet")
+        table = columns.empty_table() if name in _OPTIONAL and not path.exists() else read_table(path)
+        frames[name] = _frame(table, columns)
+    run = Run(**frames)
+    if not set(run.measurements["cell"]) <= set(run.validation["cell"]):
+        raise StoreError(f"measurements.parquet and validation.parquet in {folder} are from different runs")
+    return run
+
+
+def _frame(table: pa.Table, columns: pa.Schema) -> pd.DataFrame:
+    """Today's columns; one that an earlier release did not write is empty."""
+    arrays = {}
+    for field in columns:
+        array = table[field.name] if field.name in table.column_names else pa.nulls(len(table), field.type)
+        if field.type == schema.TEXT:
+            array = array.cast(schema.TEXT).fill_null("")
+        elif field.type in (schema.COUNT, schema.REAL):
+            array = array.cast(schema.REAL, safe=False)
+        arrays[field.name] = array
+    return pa.table(arrays).to_pandas()

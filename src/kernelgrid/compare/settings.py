@@ -1,0 +1,53 @@
+"""The config's `compare` key. The Snakefile imports this, so it stays free of pandas."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+SHELVES = ("saved", "reference")  # the folders below results/ whose runs can be named
+
+
+class RunNotFoundError(ValueError):
+    """No stored run answers to a name; the message lists those that exist."""
+
+
+class Comparison(BaseModel):
+    """A case has changed when its time moved by more than both limits and its samples confirm it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    baseline: str | None = None  # a saved run, a run under results/reference/, or a folder
+    threshold: float = Field(default=0.03, ge=0, lt=1)  # a share of the baseline's time
+    threshold_us: float = Field(default=0.1, ge=0, allow_inf_nan=False)  # three ticks of the GPU's timer
+    fail_on_regression: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_name(cls, value: Any) -> Any:
+        if value is None or isinstance(value, dict | cls):
+            return value or {}
+        return {"baseline": value}
+
+
+def stored_runs(results: Path) -> list[Path]:
+    """The saved runs, then the reference runs."""
+    tables = [path for shelf in SHELVES for path in sorted((results / shelf).glob("*/validation.parquet"))]
+    return [path.parent for path in tables if not path.parent.name.startswith(".")]
+
+
+def find_run(name: str, results: Path) -> Path:
+    """The folder of the saved or reference run called `name`, or else the folder `name` itself."""
+    stored = stored_runs(results)
+    for folder in [*(folder for folder in stored if folder.name == name), Path(name).expanduser()]:
+        if (folder / "validation.parquet").is_file():
+            return folder
+    names = [folder.name for folder in stored]
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        advice = f"did you mean '{nearest[0]}'?"
+    elif names:
+        advice = f"the stored runs are {', '.join(names)}"
+    else:
+        advice = "save one with `snakemake --cores 1 save --config save_as=NAME`"
+    raise RunNotFoundError(f"'{name}' is neither a stored run nor a folder with validation.parquet; {advice}")

@@ -1,0 +1,1 @@
+"""Figures, the page and the text summaries of a run."""

@@ -1,0 +1,60 @@
+"""A figure before it is drawn: its data, its words, and the look of each provider."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+
+from kernelgrid.spec import digest, slug
+
+# Okabe and Ito's palette, then Tol's. Markers differ too, so colour is never the only cue.
+_FIXED = {
+    "kernel": ("#0072B2", "o"),
+    "eager": ("#E69F00", "s"),
+    "compile": ("#009E73", "^"),
+    "copy": ("#8A929B", "X"),
+}
+_PEER_COLOURS = ("#56B4E9", "#CC79A7", "#332288", "#D55E00", "#882255", "#999933", "#000000")
+_PEER_MARKERS = ("v", "D", "P", "<", ">", "p")
+
+Looks = dict[str, tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    section: str  # kernel | sweep | launch
+    subject: str  # the kernel's or the experiment's name
+    topic: str  # unique within the subject
+    title: str
+    caption: str  # how to read it
+    alt: str  # what it shows, for those who cannot see it
+    drawing: str  # scatter | heatmap | accuracy | sweep | bars
+    data: pd.DataFrame
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def file(self) -> str:
+        prefix = "" if self.section == "kernel" else f"{self.section}."
+        return f"{prefix}{safe_name(self.subject)}.{self.topic}.svg"
+
+
+def safe_name(text: str) -> str:
+    """A file name or anchor that no other text shares, even where the file system ignores case."""
+    plain = slug(text)
+    return plain if plain == text.lower() == text else f"{plain}-{digest(text)[:6]}"
+
+
+def provider_looks(providers: Iterable[str]) -> Looks:
+    """A colour and a marker for each provider of a run, in legend order."""
+    present = set(providers)
+    peers = zip(sorted(present - set(_FIXED)), zip(cycle(_PEER_COLOURS), cycle(_PEER_MARKERS)), strict=False)
+    looks = _FIXED | dict(peers)
+    return {name: looks[name] for name in sorted(looks, key=lambda name: name == "copy")}
+
+
+def looks_of(data: pd.DataFrame, looks: Looks) -> Looks:
+    """Only the providers in `data`, so that a peer elsewhere in the run does not outdate the figure."""
+    present = set(data["provider"])
+    return {name: look for name, look in looks.items() if name in present}

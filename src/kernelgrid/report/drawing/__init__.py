@@ -1,0 +1,1 @@
+"""Seaborn drawings of charts. Imported only when a figure is out of date, since seaborn takes a second."""

@@ -1,0 +1,87 @@
+"""Cases by tunings, coloured by the time lost against each case's best."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.collections import PatchCollection
+from matplotlib.colors import BoundaryNorm, ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from kernelgrid.report import formats
+from kernelgrid.report.drawing import canvas
+from kernelgrid.report.drawing.canvas import BAD, INK, LINE_PT, MUTED, WIDTH_PT, Key
+
+_ROW_PT, _SIZE_PT = 14, 8
+_EDGES = (0, 1.03, 1.1, 1.25, 1.5, 2, 1e12)
+_BANDS = {
+    "≤ 3%": "#eef2f6",
+    "10%": "#d7d9ec",
+    "25%": "#b9b8dc",
+    "50%": "#9a93c8",
+    "100%": "#6f5aa8",
+    "more": "#472583",
+}
+_DARK = 1.5  # from this slowdown on, a cell's text is white
+
+
+def heatmap(data: pd.DataFrame, *, rows: list[str], columns: list[str]) -> Figure:
+    row_labels = [canvas.fit(row, 330, _SIZE_PT) for row in rows]
+    headers = [[canvas.fit(word, 110, _SIZE_PT) for word in _lines(column)] for column in columns]
+    texts = [
+        cell.mark if pd.isna(cell.time_us) else formats.number(cell.time_us) for cell in data.itertuples()
+    ]
+    left = 8 + canvas.widest_pt(row_labels, _SIZE_PT)
+    text_pt = 8 + canvas.widest_pt(texts, _SIZE_PT)
+    header_pt = 6 + canvas.widest_pt((word for header in headers for word in header), _SIZE_PT)
+    upright = len(columns) * header_pt > 480 and header_pt > text_pt
+    if upright:
+        headers = [[canvas.fit(column, 220, _SIZE_PT)] for column in columns]
+        header_height = 6 + canvas.widest_pt((header[0] for header in headers), _SIZE_PT)
+    else:
+        header_height = 4 + 10 * max(map(len, headers))
+    column_pt = max(text_pt, 0 if upright else header_pt, (WIDTH_PT - left - 4) / len(columns))
+    keys = [Key(label, colour, "s") for label, colour in _BANDS.items()]
+    top = 8 + LINE_PT * (canvas.legend_rows(keys) + 1) + header_height
+    height = top + _ROW_PT * len(rows) + 4
+    figure = canvas.new_figure(left + column_pt * len(columns) + 4, height)
+    axes = canvas.add_axes(figure, left, 4, 4, top)
+
+    grid = data.pivot_table("slowdown", "case", "tuning", dropna=False).reindex(index=rows, columns=columns)
+    colours = {"cmap": ListedColormap(list(_BANDS.values())), "norm": BoundaryNorm(_EDGES, len(_BANDS))}
+    bare = {"cbar": False, "xticklabels": False, "yticklabels": False, "vmin": 1, "vmax": 2}
+    sns.heatmap(grid.to_numpy(float), linewidths=1, ax=axes, **colours, **bare)
+    places = np.column_stack([data["tuning"].map(columns.index), data["case"].map(rows.index)])
+    for (x, y), text, cell in zip(places, texts, data.itertuples(), strict=True):
+        axes.text(x + 0.5, y + 0.54, text, ha="center", va="center", size=_SIZE_PT, **_text_style(cell))
+    for mark, dashes in (("best", "-"), ("tie", ":")):
+        inset = 1.2 / column_pt
+        marked = places[(data["mark"] == mark).to_numpy()]
+        frames = [Rectangle((x + inset, y + 0.08), 1 - 2 * inset, 0.84) for x, y in marked]
+        axes.add_collection(
+            PatchCollection(frames, facecolor="none", edgecolor=INK, lw=0.9, linestyle=dashes)
+        )
+
+    for index, label in enumerate(row_labels):
+        canvas.write(
+            figure, left - 5, height - top - (index + 0.5) * _ROW_PT, label, ha="right", size=_SIZE_PT
+        )
+    for index, header in enumerate(headers):
+        style = {"ha": "center", "va": "bottom", "size": _SIZE_PT, "rotation": 90 * upright}
+        canvas.write(figure, left + (index + 0.5) * column_pt, height - top + 3, "\n".join(header), **style)
+    canvas.add_legend(figure, keys)
+    note_pt = height - 9 - LINE_PT * canvas.legend_rows(keys)
+    canvas.write(figure, 8, note_pt, "Time lost against the best of the row", color=MUTED, size=_SIZE_PT)
+    return figure
+
+
+def _lines(tuning: str) -> list[str]:
+    return tuning.replace("num_", "").split(" ", 4)
+
+
+def _text_style(cell: Any) -> dict[str, Any]:
+    if pd.isna(cell.time_us):
+        return {"color": MUTED if cell.mark == "skipped" else BAD}
+    return {"color": "white" if cell.slowdown >= _DARK else INK}

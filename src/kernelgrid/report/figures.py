@@ -1,0 +1,93 @@
+"""The folder of figure files: draws those that are out of date and lists all in figures.json."""
+
+import hashlib
+import json
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from kernelgrid.analysis.findings import Findings
+from kernelgrid.report.chart import Chart, provider_looks
+from kernelgrid.report.experiment_charts import launch_charts, sweep_charts
+from kernelgrid.report.kernel_charts import kernel_charts
+from kernelgrid.spec import FORMAT_VERSION, digest, digest_files
+from kernelgrid.store import StoreError, replacing
+
+# Each file ends with the digest of what it was drawn from. An index could not hold that: Snakemake deletes
+# figures.json before the job, and a run may be killed between two figures.
+_STAMP = re.compile(rb"<!-- kernelgrid figure (\w+) -->\n$")
+_CHARTS_PER_PROCESS = 8  # a process takes about as long to start as this many charts take to draw
+
+
+@dataclass(frozen=True)
+class Figure:
+    file: str
+    section: str
+    subject: str
+    topic: str
+    title: str
+    caption: str
+    alt: str
+
+
+def charts_of(findings: Findings) -> list[Chart]:
+    looks = provider_looks(findings.run.measurements["provider"])
+    return [*kernel_charts(findings, looks), *sweep_charts(findings, looks), *launch_charts(findings.run)]
+
+
+def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tuple[int, int]:
+    """Returns how many figures were drawn, and how many there are."""
+    charts = charts_of(findings)
+    here = Path(__file__).parent
+    code = [
+        digest_files([*here.glob("drawing/*.py"), here / "formats.py"]),
+        version("seaborn"),
+        version("matplotlib"),
+    ]
+    jobs = [(chart, folder / chart.file, _stamp(chart, code)) for chart in charts]
+    stale = [(chart, path, stamp) for chart, path, stamp in jobs if _stamp_in(path) != stamp]
+    processes = min(processes, len(stale) // _CHARTS_PER_PROCESS)
+    if processes > 1:
+        # Arrow's threads make a fork unsafe.
+        with ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_draw, stale))
+    else:
+        for job in stale:
+            _draw(job)
+    for path in set(folder.glob("*.svg")) - {path for _, path, _ in jobs}:
+        if _stamp_in(path):
+            path.unlink()
+    figures = [
+        asdict(Figure(c.file, c.section, c.subject, c.topic, c.title, c.caption, c.alt)) for c in charts
+    ]
+    with replacing(folder / "figures.json") as scratch:
+        scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, "figures": figures}, indent=1))
+    return len(stale), len(charts)
+
+
+def read_figures(folder: Path) -> list[Figure]:
+    try:
+        return [Figure(**entry) for entry in json.loads((folder / "figures.json").read_text())["figures"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StoreError(f"cannot read {folder / 'figures.json'}: run scripts/plot.py first") from error
+
+
+def _stamp(chart: Chart, code: list[str]) -> str:
+    data = hashlib.sha256(chart.data.to_csv(index=False).encode()).hexdigest()
+    return digest([code, chart.drawing, chart.options, data])
+
+
+def _stamp_in(path: Path) -> str:
+    found = _STAMP.search(path.read_bytes()[-80:]) if path.is_file() else None
+    return found[1].decode() if found else ""
+
+
+def _draw(job: tuple[Chart, Path, str]) -> None:
+    from kernelgrid.report.drawing.svg import to_svg
+
+    chart, path, stamp = job
+    with replacing(path) as scratch:
+        scratch.write_bytes(to_svg(chart) + f"<!-- kernelgrid figure {stamp} -->\n".encode())

@@ -1,0 +1,74 @@
+"""Numbers and names as people read them."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import wraps
+
+MISSING = "–"
+
+
+def _or_missing(formatter: Callable[[float], str]) -> Callable[[float], str]:
+    @wraps(formatter)
+    def guarded(value: float) -> str:
+        if value is None or math.isnan(value):
+            return MISSING
+        return formatter(value) if math.isfinite(value) else str(value)
+
+    return guarded
+
+
+@_or_missing
+def number(value: float) -> str:
+    """Three significant digits, and every digit before the point."""
+    if value == 0:
+        return "0"
+    if not 1e-3 <= abs(value) < 1e7:
+        return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+@_or_missing
+def whole(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+@_or_missing
+def ratio(value: float) -> str:
+    return f"{value:.2f}×" if 0.1 <= value < 10 else f"{number(value)}×"
+
+
+@_or_missing
+def percent(value: float) -> str:
+    return f"{value:.0%}"
+
+
+@_or_missing
+def change(value: float) -> str:
+    return f"{value:+.1%}".replace("-", "−") if abs(value) >= 0.0005 else "0.0%"
+
+
+@_or_missing
+def size(value: float) -> str:
+    power = min(4, int(math.log10(max(value, 1)) + 1e-3) // 3)
+    return f"{value / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def one_line(text: str) -> str:
+    """Text with no line break and nothing that a terminal would obey or XML would refuse."""
+    return "".join(letter if letter.isprintable() else " " for letter in text).strip()
+
+
+def shorten(text: str, limit: int) -> str:
+    """The middle goes, since labels that share a start differ at the end."""
+    text = one_line(text)
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[limit // 2 + 1 - limit :]}"
+
+
+def natural(text: str) -> tuple[str | int, ...]:
+    """A sort key under which 128 comes before 1024."""
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text)))

@@ -1,0 +1,80 @@
+"""A summary to paste into a pull request."""
+
+import re
+
+from kernelgrid.compare.changes import Changes
+from kernelgrid.report import formats
+from kernelgrid.report.terminal import score_rows
+from kernelgrid.report.verdict import (
+    Verdict,
+    cell_name,
+    change_caveat,
+    change_detail,
+    change_rule,
+    change_tally,
+)
+
+LISTED = 20  # of each kind; GitHub refuses a comment of more than 65,536 characters
+
+
+def summary(verdict: Verdict) -> str:
+    blocks = [f"## kernelgrid: {verdict.headline[0].lower()}{verdict.headline[1:]}"]
+    blocks += [f"> **{lead}** {_escape(rest)}" for lead, rest in verdict.notices]
+    facts = verdict.run.environment
+    conditions = [f"{name} {facts[name]}" for name in ("GPU", "torch", "Triton") if name in facts]
+    blocks.append(_escape(" · ".join([verdict.tally, *conditions])))
+    if verdict.changes:
+        blocks += _comparison(verdict.changes)
+    if len(failures := verdict.run.failures):
+        rows = [
+            [
+                _code(cell_name(cell)),
+                cell.status,
+                _code(formats.shorten(cell.reason, 400)),
+                _code(cell.command),
+            ]
+            for cell in failures.head(LISTED).itertuples()
+        ]
+        blocks += ["### Failing cells", _table(["cell", "status", "reason", "command"], rows)]
+        blocks += [f"And {len(failures) - LISTED:,} more, in the report."] if len(failures) > LISTED else []
+    header, *scores = score_rows(verdict.findings.scores)
+    blocks += ["### Kernels", _table(header, [[_code(name), *rest] for name, *rest in scores])]
+    if len(verdict.findings.cases):
+        blocks.append("Speed-up: over each case's strongest baseline, at the best tuning; geometric mean.")
+    if flags := verdict.flags:
+        blocks.append("Flagged times: " + ", ".join(f"{amount:,} {_code(flag)}" for flag, amount, _ in flags))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _comparison(changes: Changes) -> list[str]:
+    blocks = [
+        f"### Against {_escape(str(changes.settings.baseline))}: {change_tally(changes)}",
+        change_rule(changes),
+    ]
+    blocks += [f"> {_escape(caveat)}"] if (caveat := change_caveat(changes)) else []
+    moved = changes.cases[~changes.cases["change"].isin(["same", "untimed"])]
+    listed = moved.groupby("change").head(LISTED)
+    rows = [
+        [case.change, _code(case.kernel), _code(case.case), change_detail(case)]
+        for case in listed.itertuples()
+    ]
+    blocks += [_table(["verdict", "kernel", "case", "time"], rows)] if rows else []
+    return blocks + (
+        [f"And {len(moved) - len(listed):,} more, in the report."] if len(moved) > len(listed) else []
+    )
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#$~!@])", r"\\\1", formats.one_line(text))
+
+
+def _code(text: str) -> str:
+    """A code span for a table: no markup, mention or link is live inside one."""
+    text = formats.one_line(text).replace("|", r"\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    pad = " " if "`" in text else ""
+    return f"{fence}{pad}{text}{pad}{fence}" if text else ""

@@ -1,0 +1,131 @@
+"""The page: one HTML file with its styles, script and figures inside."""
+
+import base64
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kernelgrid.analysis.ranking import LEVEL
+from kernelgrid.analysis.tunings import MARGIN, config_source
+from kernelgrid.compare.changes import CHANGES
+from kernelgrid.report import formats, tables
+from kernelgrid.report.chart import safe_name
+from kernelgrid.report.figures import Figure, read_figures
+from kernelgrid.report.verdict import Verdict, change_caveat, change_rule, change_tally
+from kernelgrid.store import StoreError
+
+_UNMOVED = ("same", "untimed")
+_FIRST_FAILURES = 3  # more would push the kernels off the first screen
+
+
+@dataclass(frozen=True)
+class Image:
+    figure: Figure
+    source: str
+    width_pt: int
+    height_pt: int
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the page below the overview, with its link in the navigation."""
+
+    anchor: str
+    title: str
+    template: str  # in report/sections/; it sees `content` as `it`
+    content: dict[str, Any]
+
+
+def render_page(verdict: Verdict, figures: Path, templates: Path) -> str:
+    images = [_image(figure, figures) for figure in read_figures(figures)]
+    script = (templates / "page.js").read_text(encoding="utf-8")
+    failures = verdict.run.failures
+    return (
+        _environment(templates)
+        .get_template("page.html.j2")
+        .render(
+            verdict=verdict,
+            # The first of each kernel before the second of any.
+            first_failures=list(
+                failures.iloc[failures.groupby("kernel").cumcount().argsort(kind="stable")]
+                .head(_FIRST_FAILURES)
+                .itertuples()
+            ),
+            failure_table=tables.failure_table(verdict.run),
+            sections=list(_sections(verdict, images)),
+            style=(templates / "page.css").read_text(encoding="utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _sections(verdict: Verdict, images: list[Image]) -> Iterator[Section]:
+    findings, run = verdict.findings, verdict.run
+
+    def pictures(section: str, subject: str) -> list[Image]:
+        return [
+            image for image in images if (image.figure.section, image.figure.subject) == (section, subject)
+        ]
+
+    if changes := verdict.changes:
+        moved = tables.change_table(changes, "Cases that changed", tuple(set(CHANGES) - set(_UNMOVED)))
+        content = {"moved": moved, "unmoved": tables.change_table(changes, "The other cases", _UNMOVED)}
+        yield Section("comparison", "Comparison", "comparison.html.j2", content | {"changes": changes})
+    for score in findings.scores:
+        kernel = score.kernel
+        listings = [
+            build(findings, kernel) for build in (tables.case_table, tables.tuning_table, tables.cell_table)
+        ]
+        about = {"score": score, "advice": findings.advice.get(kernel), "images": pictures("kernel", kernel)}
+        yield Section(f"kernel-{safe_name(kernel)}", kernel, "kernel.html.j2", about | {"tables": listings})
+    for name in dict.fromkeys(image.figure.subject for image in images if image.figure.section == "sweep"):
+        yield Section(f"sweep-{safe_name(name)}", name, "sweep.html.j2", {"images": pictures("sweep", name)})
+    if len(run.launch):
+        launch = {"images": pictures("launch", "overhead"), "tables": tables.launch_tables(run)}
+        yield Section("launch", "Launch overhead", "launch.html.j2", launch)
+    conditions = {
+        "ceilings": tables.ceiling_table(run),
+        "tables": [tables.flag_table(run), tables.skip_table(run)],
+    }
+    yield Section("environment", "Environment", "environment.html.j2", conditions)
+
+
+def _image(figure: Figure, folder: Path) -> Image:
+    try:
+        content = (folder / figure.file).read_bytes()
+    except OSError as error:
+        raise StoreError(f"cannot read {folder / figure.file}: run scripts/plot.py again") from error
+    size = re.search(rb'viewBox="0 0 ([\d.]+) ([\d.]+)"', content)
+    if not size:
+        raise StoreError(f"{folder / figure.file} is damaged: run scripts/plot.py again")
+    source = f"data:image/svg+xml;base64,{base64.b64encode(content).decode()}"
+    return Image(figure, source, round(float(size[1])), round(float(size[2])))
+
+
+def _gauge(speedup: float) -> float:
+    """A speed-up's place, in percent, on a log axis from a quarter to four."""
+    return round(min(100, max(0, 50 + 25 * math.log2(speedup))), 1)
+
+
+def _environment(templates: Path) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(templates),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters = [formats.number, formats.whole, formats.ratio, formats.percent, formats.change, formats.shorten]
+    filters += [safe_name, config_source, change_tally, change_rule, change_caveat]
+    environment.filters |= {function.__name__: function for function in filters}
+    environment.filters |= {"counted": formats.count, "gauge": _gauge}
+    environment.tests |= {"known": math.isfinite, "heatmap": lambda topic: topic.startswith("tunings-")}
+    environment.globals |= {"LEVEL": LEVEL, "MARGIN": MARGIN}
+    return environment

@@ -1,0 +1,212 @@
+"""The page's tables as plain text with sort keys; the template only lays them out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelgrid.analysis.findings import Findings
+from kernelgrid.analysis.ranking import CASE, device_times, speedups
+from kernelgrid.analysis.run import Run
+from kernelgrid.analysis.tunings import tuning_costs
+from kernelgrid.compare.changes import Changes
+from kernelgrid.report import formats
+from kernelgrid.schema import FAILING
+
+_TONES = dict.fromkeys([*FAILING, "behind", "slower", "broken"], "bad")
+_TONES |= dict.fromkeys(["ok", "ahead", "faster", "fixed"], "good")
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    key: str
+    number: Callable[[float], str] | None = None  # how to print it; None for text
+    tone: str = ""  # the column whose word makes this one good or bad
+    style: str = ""  # prose | code
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    order: str  # the number to sort by, if any
+    style: str
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    rows: list[list[Entry]]
+
+
+def tabulate(title: str, frame: pd.DataFrame, columns: list[Column]) -> Table:
+    """Columns with nothing in them are left out."""
+    columns = [column for column in columns if (frame[column.key].notna() & (frame[column.key] != "")).any()]
+    records = frame[list({name for c in columns for name in (c.key, c.tone) if name})].to_dict("records")
+    return Table(title, columns, [[_entry(record, column) for column in columns] for record in records])
+
+
+def _entry(record: dict[str, Any], column: Column) -> Entry:
+    value = record[column.key]
+    style = f"{'n' if column.number else column.style} {_TONES.get(record.get(column.tone, ''), '')}".strip()
+    if pd.isna(value):
+        return Entry(formats.MISSING if column.number else "", "", style)
+    return (
+        Entry(column.number(value), f"{value:.6g}", style) if column.number else Entry(str(value), "", style)
+    )
+
+
+def _in_order(frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    labels = [tuple(map(formats.natural, row)) for row in frame[list(keys)].to_numpy()]
+    return frame.iloc[sorted(range(len(frame)), key=labels.__getitem__)]
+
+
+_KERNEL, _CASE, _TUNING = Column("Kernel", "kernel"), Column("Case", "case"), Column("Tuning", "tuning")
+_STATUS, _REASON = Column("Status", "status", tone="status"), Column("Reason", "reason", style="prose")
+_TIME, _FLAGS = Column("Time (µs)", "time_us", formats.number), Column("Flags", "flags")
+_BUILD = [
+    Column("Registers", "registers", formats.whole),
+    Column("Spills", "spills", formats.whole),
+    Column("Shared memory (B)", "shared_bytes", formats.whole),
+    Column("Compile (s)", "compile_s", formats.number),
+]
+
+
+def case_table(findings: Findings, kernel: str) -> Table:
+    cases = findings.cases[findings.cases["kernel"] == kernel]
+    gains = speedups(findings.run, cases).pivot(index="cell", columns="baseline", values="speedup")
+    cases = cases.join(gains.add_prefix("over "), on="cell")
+    cases["bound"] += np.where(cases["launch_bound"], ", launch", "")
+    columns = [
+        *(_CASE, Column("Best tuning", "tuning"), _TIME),
+        Column("Speed-up", "speedup", formats.ratio, tone="outcome"),
+        Column("Strongest baseline", "baseline"),
+        Column("Outcome", "outcome", tone="outcome"),
+        Column("Share of limit", "share", formats.percent),
+        Column("Bound by", "bound"),
+        *(Column(f"Over {name}", f"over {name}", formats.ratio) for name in gains.columns),
+        Column("GB/s", "bandwidth_gbps", formats.number),
+        Column("TFLOP/s", "tflops", formats.number),
+        Column("Host (µs)", "host_us", formats.number),
+        *(Column("Tied with", "ties"), _FLAGS),
+    ]
+    return tabulate("Cases, each at its best tuning", _in_order(cases, "case"), columns)
+
+
+def tuning_table(findings: Findings, kernel: str) -> Table:
+    checked = findings.run.validation[findings.run.validation["kernel"] == kernel]
+    groups = checked.assign(failing=checked["status"].isin(FAILING), right=checked["status"] == "ok").groupby(
+        "tuning"
+    )
+    frame = groups[["right", "failing"]].sum().join(groups[[column.key for column in _BUILD]].max())
+    frame = frame.join(tuning_costs(findings.cells[findings.cells["kernel"] == kernel])).reset_index()
+    frame["status"] = np.where(frame["failing"] > 0, "wrong", "")
+    columns = [
+        *(
+            _TUNING,
+            Column("Right", "right", formats.whole),
+            Column("Failing", "failing", formats.whole, "status"),
+        ),
+        Column("Best or tied", "wins", formats.whole),
+        Column("Mean cost", "mean_cost", formats.change),
+        Column("Worst cost", "worst_cost", formats.change),
+        *_BUILD,
+    ]
+    return tabulate(
+        "Tunings, with the most resources that any case took", _in_order(frame, "tuning"), columns
+    )
+
+
+def cell_table(findings: Findings, kernel: str) -> Table:
+    run = findings.run
+    times = device_times(run)
+    times = times.loc[
+        times["provider"] == "kernel", ["cell", "time_us", "time_low_us", "time_high_us", "flags"]
+    ]
+    ranked = findings.cells[["cell"]].assign(
+        cost=findings.cells["slowdown"] - 1,
+        rank=np.select([findings.cells["best"], findings.cells["tie"]], ["best", "tie"], ""),
+    )
+    cells = run.validation[run.validation["kernel"] == kernel].merge(times, on="cell", how="left")
+    cells = cells.merge(ranked, on="cell", how="left")
+    cells["spread"] = (cells["time_high_us"] - cells["time_low_us"]) / 2
+    cells["bitwise"] = cells["bitwise_equal"].map({True: "yes", False: "no"})
+    columns = [
+        *(_CASE, _TUNING, _STATUS, _TIME, Column("± (µs)", "spread", formats.number)),
+        *(Column("Rank", "rank"), Column("Cost", "cost", formats.change)),
+        Column("Error (ulp)", "max_ulps", formats.number),
+        Column("Eager's (ulp)", "eager_max_ulps", formats.number),
+        Column("Equals eager", "bitwise"),
+        *(*_BUILD, _FLAGS, _REASON, Column("Notes", "notes", style="prose")),
+    ]
+    cells = _in_order(cells, "case", "tuning").sort_values(
+        "status", key=lambda s: s == "skipped", kind="stable"
+    )
+    return tabulate("Cells", cells, columns)
+
+
+def failure_table(run: Run) -> Table:
+    files = [
+        Column("Command", "command", style="code"),
+        Column("Log", "log"),
+        Column("Generated code", "code"),
+    ]
+    return tabulate("All failing cells", run.failures, [_KERNEL, _CASE, _TUNING, _STATUS, _REASON, *files])
+
+
+def skip_table(run: Run) -> Table:
+    skipped = run.validation[run.validation["status"] == "skipped"]
+    reasons = skipped.groupby(["kernel", "reason"], as_index=False).agg(cells=("cell", "size"))
+    return tabulate(
+        "Why cells were skipped", reasons, [_KERNEL, Column("Cells", "cells", formats.whole), _REASON]
+    )
+
+
+def flag_table(run: Run) -> Table:
+    times = device_times(run)
+    columns = [_KERNEL, _CASE, _TUNING, Column("Provider", "provider"), _TIME, _FLAGS]
+    columns.append(Column("SM clock (MHz)", "sm_clock_mhz", formats.whole))
+    return tabulate("Flagged times", _in_order(times[times["flags"] != ""], *CASE, "tuning"), columns)
+
+
+def change_table(changes: Changes, title: str, kinds: tuple[str, ...]) -> Table:
+    cases = changes.cases[changes.cases["change"].isin(kinds)]
+    columns = [
+        *(_KERNEL, _CASE, Column("Verdict", "change", tone="change")),
+        Column("Change in time", "moved", formats.change, tone="change"),
+        Column("Before (µs)", "time_us_before", formats.number),
+        Column("Now (µs)", "time_us_now", formats.number),
+        *(
+            Column("Tuning before", "tuning_before"),
+            Column("Tuning now", "tuning_now"),
+            Column("Note", "note"),
+        ),
+    ]
+    return tabulate(title, cases.assign(moved=cases["ratio"] - 1), columns)
+
+
+def launch_tables(run: Run) -> list[Table]:
+    """The paths, then the profile of each path that has one."""
+    paths = run.launch.assign(delivers=run.launch["delivers_arguments"].map({True: "yes", False: "no"}))
+    columns = [Column("Arguments", "arguments"), Column("Path", "path"), _STATUS]
+    columns += [] if run.correctness_only else [Column("Host (µs)", "host_us", formats.number)]
+    tables = [tabulate("Launch paths", paths, [*columns, Column("Arguments arrive", "delivers"), _REASON])]
+    profile = [
+        Column("Function", "function", style="code"),
+        Column("Calls per launch", "calls_per_launch", formats.number),
+        Column("Own (µs)", "own_us", formats.number),
+        Column("Cumulative (µs)", "cumulative_us", formats.number),
+    ]
+    for path in paths.itertuples():
+        if path.profile is not None and len(path.profile) and not run.correctness_only:
+            title = f"cProfile of {path.path} with {path.arguments}"
+            tables.append(tabulate(title, pd.DataFrame(list(path.profile)), profile))
+    return tables
+
+
+def ceiling_table(run: Run) -> Table:
+    columns = [Column("Ceiling", "name"), Column("Value", "value", formats.number), Column("Unit", "unit")]
+    return tabulate("Ceilings", run.ceilings, columns)

@@ -1,0 +1,96 @@
+"""The plain text that ends a run."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from kernelgrid.analysis.findings import Score
+from kernelgrid.compare.changes import Changes
+from kernelgrid.report import formats
+from kernelgrid.report.verdict import (
+    Verdict,
+    cell_name,
+    change_caveat,
+    change_detail,
+    change_rule,
+    change_tally,
+)
+
+LISTED = 10
+
+
+def summary(verdict: Verdict, page: Path) -> str:
+    lines = [f"{lead} {rest}" for lead, rest in verdict.notices]
+    gpu = verdict.run.environment.get("GPU")
+    lines.append(f"{verdict.headline}{f' on {gpu}' if gpu else ''} ({verdict.tally or 'the grid is empty'}).")
+    if verdict.findings.scores:
+        lines += ["", *_scoreboard(verdict.findings.scores)]
+    if flags := verdict.flags:
+        lines += ["", "Flagged times: " + ", ".join(f"{amount:,} {flag}" for flag, amount, _ in flags)]
+    if len(failures := verdict.run.failures):
+        lines += ["", "Failing cells:"]
+        for cell in failures.head(LISTED).itertuples():
+            lines += [f"  {cell.status}: {cell_name(cell)}", f"    {formats.shorten(cell.reason, 400)}"]
+            lines += [f"    {cell.command}"] if cell.command else []
+        lines += _more(len(failures))
+    if verdict.changes:
+        lines += ["", *_comparison(verdict.changes)]
+    return _text([*lines, "", f"Report: {page}"])
+
+
+def reasons_to_fail(verdict: Verdict, fail_on_regression: bool) -> str:
+    """One line for each thing that fails the run; empty if it passes."""
+    lines = [
+        f"{cell.status}: {cell_name(cell)}: {formats.shorten(cell.reason, 400)}"
+        for cell in verdict.run.failures.itertuples()
+    ]
+    if fail_on_regression and verdict.changes:
+        lines += _cases(verdict.changes.regressions)
+    if fail_on_regression and verdict.comparison_problem:
+        lines.append(f"no comparison: {verdict.comparison_problem}")
+    return _text(lines)
+
+
+def _text(lines: list[str]) -> str:
+    indents = [line[: len(line) - len(line.lstrip(" "))] for line in lines]
+    return "".join(f"{indent}{formats.one_line(line)}\n" for indent, line in zip(indents, lines, strict=True))
+
+
+def _more(total: int) -> list[str]:
+    return [f"  and {total - LISTED:,} more, in the report"] if total > LISTED else []
+
+
+def score_rows(scores: tuple[Score, ...]) -> list[list[str]]:
+    """A header and a row per kernel; no column about speed unless something is ranked."""
+    rows = [["kernel", "right", "failing", "skipped", "speed-up", "worst", "ahead/level/behind", "of limit"]]
+    for score in scores:
+        outcomes = f"{score.ahead}/{score.level}/{score.behind}" if score.cases else formats.MISSING
+        counts = map(formats.whole, (score.right, score.failing, score.skipped))
+        gains = map(formats.ratio, (score.speedup, score.worst_speedup))
+        rows.append([score.kernel, *counts, *gains, outcomes, formats.percent(score.share)])
+    return rows if any(score.cases for score in scores) else [row[:4] for row in rows]
+
+
+def _scoreboard(scores: tuple[Score, ...]) -> list[str]:
+    rows = score_rows(scores)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows
+    ]
+    if any(score.cases for score in scores):
+        lines.append("  Speed-up: over each case's strongest baseline, at the best tuning; geometric mean.")
+    return lines
+
+
+def _cases(cases: pd.DataFrame) -> list[str]:
+    return [f"{case.change}: {case.kernel} {case.case}  {change_detail(case)}" for case in cases.itertuples()]
+
+
+def _comparison(changes: Changes) -> list[str]:
+    lines = [f"Against {changes.settings.baseline}: {change_tally(changes)}.", f"  {change_rule(changes)}"]
+    lines += [f"  {caveat}"] if (caveat := change_caveat(changes)) else []
+    for change in changes.counts:
+        if change not in ("same", "untimed"):
+            cases = changes.cases[changes.cases["change"] == change]
+            lines += [*(f"  {line}" for line in _cases(cases.head(LISTED))), *_more(len(cases))]
+    return lines
