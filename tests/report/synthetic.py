@@ -1,4 +1,4 @@
-"""Seeded, made-up results folders for tests. Also a command: python tests/report/synthetic.py FOLDER [CELLS]."""
+"""Seeded, made-up results folders for tests. By hand: synthetic.py FOLDER [CELLS]."""
 
 import itertools
 import json

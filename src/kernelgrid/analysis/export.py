@@ -27,7 +27,7 @@ def export_tunings(findings: Findings, folder: Path) -> list[Path]:
 
 
 def _json(findings: Findings) -> str:
-    kernels = {name: asdict(advice) | {"best": []} for name, advice in findings.advice.items()}
+    kernels = {name: dict(asdict(advice), best=[]) for name, advice in findings.advice.items()}
     for case in findings.cases.itertuples():
         kernels[case.kernel]["best"].append(
             {

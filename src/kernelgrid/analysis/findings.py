@@ -12,7 +12,7 @@ from kernelgrid.schema import FAILING
 
 @dataclass(frozen=True)
 class Score:
-    """One kernel over its cases, each at its best tuning. Means are geometric; NaN where nothing is ranked."""
+    """One kernel over its cases, each at its best tuning. Means are geometric; NaN if nothing is ranked."""
 
     kernel: str
     right: int

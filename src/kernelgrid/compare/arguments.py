@@ -13,7 +13,7 @@ def add_comparison(parser: argparse.ArgumentParser) -> None:
         type=_comparison,
         default=Comparison(),
         metavar="RUN",
-        help="a saved run, a reference run or a folder to compare with; or the config's `compare` key as JSON",
+        help="a stored run or a folder to compare with; or the config's `compare` key as JSON",
     )
 
 

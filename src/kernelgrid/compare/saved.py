@@ -12,6 +12,8 @@ from kernelgrid.store import StoreError
 
 def save_run(results: Path, name: str) -> Path:
     """Copy the tables to results/saved/<name>/, all at once, and never over a different run."""
+    if not name:
+        raise StoreError("give the run a name: snakemake --cores 1 save --config run=NAME")
     if not re.fullmatch(r"\w[\w.+ -]{0,99}", name):
         raise StoreError(f"'{name}' cannot name a run: use up to 100 letters, digits, spaces and . _ + -")
     if not (results / "validation.parquet").is_file():

@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 SHELVES = ("saved", "reference")  # the folders below results/ whose runs can be named
 
@@ -19,7 +19,7 @@ class Comparison(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     baseline: str | None = None  # a saved run, a run under results/reference/, or a folder
-    threshold: float = Field(default=0.03, ge=0, lt=1)  # a share of the baseline's time
+    threshold: float = 0.03  # a share of the baseline's time
     threshold_us: float = Field(default=0.1, ge=0, allow_inf_nan=False)  # three ticks of the GPU's timer
     fail_on_regression: bool = False
 
@@ -29,6 +29,18 @@ class Comparison(BaseModel):
         if value is None or isinstance(value, dict | cls):
             return value or {}
         return {"baseline": value}
+
+    @field_validator("threshold", mode="before")
+    @classmethod
+    def _accept_percent(cls, value: Any) -> float:
+        text = str(value).strip()
+        try:
+            share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            share = -1
+        if not 0 <= share < 1:
+            raise ValueError(f"expected a share below one, such as 0.05 or 5%, not {value!r}")
+        return share
 
 
 def stored_runs(results: Path) -> list[Path]:
@@ -49,5 +61,5 @@ def find_run(name: str, results: Path) -> Path:
     elif names:
         advice = f"the stored runs are {', '.join(names)}"
     else:
-        advice = "save one with `snakemake --cores 1 save --config save_as=NAME`"
+        advice = "save one with `snakemake --cores 1 save --config run=NAME`"
     raise RunNotFoundError(f"'{name}' is neither a stored run nor a folder with validation.parquet; {advice}")

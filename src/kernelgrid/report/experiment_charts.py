@@ -31,7 +31,7 @@ def sweep_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
                     "x": [_number(chosen.get(option)) for chosen in options],
                     "panel": [_panel(*pair, option) for pair in zip(cases["case"], options, strict=True)],
                 }
-            ).dropna(subset="x")
+            )
             points = points[points.groupby("panel")["x"].transform("nunique") > 1]
             yield from _pages(experiment, kernel, option, points.merge(times, on="cell"), looks)
 
@@ -53,6 +53,9 @@ def _pages(experiment: str, kernel: str, option: str, points: pd.DataFrame, look
     )
     if len(panels) > PANELS * PAGES:
         caption += f" The first {PANELS * PAGES} of {len(panels):,} panels are drawn."
+    if unplaced := points.loc[points["x"].isna(), "cell"].nunique():
+        caption += f" Left out, with no number recorded for {option}: {formats.count(unplaced, 'case')}."
+    points = points.dropna(subset="x")
     for number, page in enumerate(pages, start=1):
         data = points[points["panel"].isin(page)].drop(columns=["cell", "dtype"])
         data = data.sort_values(["panel", "provider", "x"], ignore_index=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def heatmaps(kernel: str, checked: pd.DataFrame, ranked: pd.DataFrame) -> Iterat
     dtypes = dict(zip(cells["case"], cells["dtype"], strict=True))
     cases = sorted(dtypes, key=lambda case: (dtypes[case], formats.natural(case)))
     shown = [cases[round(index)] for index in np.linspace(0, len(cases) - 1, min(len(cases), ROWS * PAGES))]
-    pages = np.array_split(np.array(shown, dtype=object), math.ceil(len(shown) / ROWS))
+    pages = _pages(shown, dtypes)
     for number, rows in enumerate(pages, start=1):
         page = cells[cells["case"].isin(rows)]
         columns = _columns(page)
@@ -49,8 +50,17 @@ def heatmaps(kernel: str, checked: pd.DataFrame, ranked: pd.DataFrame) -> Iterat
             alt=f"Heat map of the time of {kernel} by case and tuning. Fastest: {winners or 'none'}.",
             drawing="heatmap",
             data=data.sort_values(["case", "tuning"], ignore_index=True),
-            options={"rows": list(rows), "columns": columns},
+            options={"rows": rows, "columns": columns},
         )
+
+
+def _pages(cases: list[str], dtypes: dict[str, str]) -> list[list[str]]:
+    """A dtype to a map where that makes maps of a fair size, so that they can be read side by side."""
+    groups = [list(group) for _, group in groupby(cases, dtypes.__getitem__)]
+    if len(cases) <= ROWS // 3 or min(map(len, groups)) < 4:
+        groups = [cases]
+    parts = (np.array_split(np.array(group, dtype=object), math.ceil(len(group) / ROWS)) for group in groups)
+    return [list(page) for part in parts for page in part]
 
 
 def _columns(page: pd.DataFrame) -> list[str]:

@@ -135,8 +135,8 @@ def _roofline(kernel: _Kernel) -> Chart:
         "Roofline",
         "The slope is the measured copy, the flat parts the measured matrix product. Small cases cannot "
         "fill the GPU and lie far below.",
-        f"Roofline of {kernel.name}: {_span(points['x'], 'FLOP per byte')}; arithmetic limits {compute_bound} "
-        f"of {formats.count(len(rows), 'case')} and memory the others.",
+        f"Roofline of {kernel.name}: {_span(points['x'], 'FLOP per byte')}; arithmetic limits "
+        f"{compute_bound} of {formats.count(len(rows), 'case')} and memory the others.",
     )
     roof = {"slope": copy_gbps / 1e3, "ceilings": _arithmetic_ceilings(kernel)}
     axes = {"x_label": "Arithmetic intensity (FLOP/byte)", "y_label": "Arithmetic (TFLOP/s)"}

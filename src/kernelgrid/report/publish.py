@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from kernelgrid.analysis.findings import Findings
+from kernelgrid.analysis.findings import Findings, examine
 from kernelgrid.analysis.run import load_run
 from kernelgrid.compare.changes import compare_runs
-from kernelgrid.compare.settings import Comparison, RunNotFoundError, find_run
+from kernelgrid.compare.settings import Comparison, RunNotFoundError, find_run, stored_runs
 from kernelgrid.report import markdown, terminal
+from kernelgrid.report.chart import safe_name
+from kernelgrid.report.figures import update_figures
 from kernelgrid.report.page import render_page
 from kernelgrid.report.verdict import Verdict
 from kernelgrid.store import StoreError, replacing
@@ -35,3 +37,34 @@ def publish(
     for path, text in files.items():
         with replacing(path) as scratch:
             scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def render_stored(
+    name: str | None,
+    shelf: Path,
+    output: Path | None,
+    comparison: Comparison,
+    templates: Path,
+    processes: int,
+) -> Path:
+    """Draws and publishes a stored run in a folder of its own, and returns that folder."""
+    source = find_run(name, shelf) if name else _newest_reference(shelf)
+    output = output or shelf / "rendered" / safe_name(source.resolve().name)
+    findings = examine(load_run(source))
+    update_figures(findings, output / "figures", processes)
+    publish(
+        judge(findings, comparison, shelf, stored_in=str(source)),
+        figures=output / "figures",
+        templates=templates,
+        page=output / "index.html",
+        summaries=output,
+        fail_on_regression=comparison.fail_on_regression,
+    )
+    return output
+
+
+def _newest_reference(shelf: Path) -> Path:
+    references = [folder for folder in stored_runs(shelf) if folder.parent.name == "reference"]
+    if not references:
+        raise RunNotFoundError(f"{shelf / 'reference'} holds no run: name one with `--config run=FOLDER`")
+    return max(references, key=lambda folder: max(load_run(folder).validation["measured_at"], default=""))

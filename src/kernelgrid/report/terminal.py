@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernelgrid.analysis.findings import Score
+from kernelgrid.analysis.findings import Findings, Score
 from kernelgrid.compare.changes import Changes
 from kernelgrid.report import formats
 from kernelgrid.report.verdict import (
@@ -94,3 +94,18 @@ def _comparison(changes: Changes) -> list[str]:
             cases = changes.cases[changes.cases["change"] == change]
             lines += [*(f"  {line}" for line in _cases(cases.head(LISTED))), *_more(len(cases))]
     return lines
+
+
+def shipping(findings: Findings) -> str:
+    """Each kernel's best single tuning, with its cost against tuning every case."""
+    lines = []
+    for kernel, advice in findings.advice.items():
+        if single := advice.single:
+            costs = (
+                f"{formats.change(single.mean_cost)} on average, {formats.change(single.worst_cost)} at worst"
+            )
+            cases = f"{single.cases} of {formats.count(advice.cases, 'case')}"
+            lines.append(f"{kernel}: {single.tuning} costs {costs}, over {cases}")
+        else:
+            lines.append(f"{kernel}: every timed tuning fails in some case")
+    return _text(lines or ["No right cell was timed on a GPU, so there is no tuning to advise."])

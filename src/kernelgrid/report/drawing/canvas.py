@@ -68,7 +68,8 @@ def add_axes(figure: Figure, left: float, bottom: float, right: float, top: floa
 
 
 def write(figure: Figure, x_pt: float, y_pt: float, text: str, **style: Any) -> None:
-    figure.text(x_pt / 72, y_pt / 72, text, transform=figure.dpi_scale_trans, **{"va": "center"} | style)
+    style.setdefault("va", "center")
+    figure.text(x_pt / 72, y_pt / 72, text, transform=figure.dpi_scale_trans, **style)
 
 
 def legend_rows(keys: list[Key]) -> int:
@@ -89,7 +90,7 @@ def add_legend(figure: Figure, keys: list[Key]) -> None:
         }
         figure.add_artist(
             Line2D([x / 72 for x in xs], [y_pt / 72] * len(xs), transform=figure.dpi_scale_trans, **look)
-        )  # type: ignore[arg-type]
+        )
         write(figure, x_pt + 16, y_pt, label)
 
 

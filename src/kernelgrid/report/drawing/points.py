@@ -31,7 +31,7 @@ def scatter(
     slope: float | None = None,
     ceilings: dict[str, float] | None = None,
 ) -> Figure:
-    """Points with intervals. Guides: `parity` at y = 1, the `diagonal`, flat `ceilings`, a roofline's `slope`."""
+    """Optional guides: `parity` at y = 1, the `diagonal`, flat `ceilings`, and a roofline's `slope`."""
     ceilings = ceilings or {}
     xs, ys = [data["x"].min(), data["x"].max()], [data["y"].min(), data["y"].max(), *ceilings.values()]
     if parity:

@@ -1,0 +1,117 @@
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+from pydantic import ValidationError
+
+from kernelgrid.analysis.run import load_run
+from kernelgrid.compare.changes import compare_runs
+from kernelgrid.compare.saved import save_run
+from kernelgrid.compare.settings import Comparison, RunNotFoundError, find_run
+from kernelgrid.store import StoreError
+from report.runs import ROOT
+from report.synthetic import CPU, GPU, cell, grid, write_run
+
+
+def compared(folder, before, now, environment=GPU, **settings):
+    runs = write_run(folder / "before", before), write_run(folder / "now", now, environment)
+    return compare_runs(*map(load_run, runs), Comparison(**settings))
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "settings", "change"),
+    [
+        ({}, {"time_us": 10.5}, {}, "slower"),
+        ({}, {"time_us": 9.5}, {}, "faster"),
+        ({}, {"time_us": 10.2}, {}, "same"),
+        ({}, {"time_us": 10.5}, {"threshold": 0.1}, "same"),
+        ({}, {"time_us": 10.5, "spread": 0.2}, {}, "same"),
+        ({"time_us": 1.0}, {"time_us": 1.09}, {}, "same"),
+        ({"time_us": 1.0}, {"time_us": 1.09}, {"threshold_us": 0}, "slower"),
+        ({}, {"time_us": 1.0, "status": "wrong"}, {}, "broken"),
+        ({"status": "error"}, {}, {}, "fixed"),
+        ({}, {"status": "skipped"}, {}, "untimed"),
+        ({}, {"time_us": 1.0, "flags": "beats_limit"}, {}, "untimed"),
+        ({}, {"block": 4096, "time_us": 12.0}, {}, "slower"),
+    ],
+)
+def test_verdict_of_one_case(tmp_path, before, now, settings, change):
+    assert compared(tmp_path, [cell(**before)], [cell(**now)], **settings).counts == {change: 1}
+
+
+def test_added_and_removed_cases_are_listed(tmp_path):
+    changes = compared(tmp_path, [cell(shape=(1,)), cell(shape=(2,))], [cell(shape=(2,)), cell(shape=(3,))])
+    verdicts = dict(zip(changes.cases["case"], changes.cases["change"], strict=True))
+    assert verdicts == {"1 float16": "removed", "2 float16": "same", "3 float16": "added"}
+    assert changes.regressions.empty and not changes.differences
+
+
+def test_a_repeat_raises_few_alarms_and_a_planted_slowdown_is_found(tmp_path):
+    repeat = compared(tmp_path, grid(), grid(noise_seed=1)).cases
+    assert (repeat["change"] != "same").mean() <= 0.01
+    planted = compared(tmp_path, grid(), grid(noise_seed=1, slowdown=1.05)).cases
+    assert (planted.loc[planted["time_us_before"] > 4, "change"] == "slower").mean() >= 0.95
+    assert "faster" not in set(planted["change"])
+
+
+def test_different_conditions_are_named(tmp_path):
+    changes = compared(
+        tmp_path, [cell()], [cell(time_us=5.0)], GPU | {"gpu": "Other", "triton_version": "3.6"}
+    )
+    assert changes.differences == {"GPU": ("Synthetic GPU", "Other"), "Triton": ("3.7.1", "3.6")}
+    assert changes.counts == {"faster": 1}
+
+
+def test_interpreter_times_are_not_compared(tmp_path):
+    assert compared(tmp_path, [cell()], [cell(time_us=9000.0)], CPU).counts == {"untimed": 1}
+
+
+def test_settings_as_they_arrive_from_a_command_line():
+    assert Comparison.model_validate("before").baseline == "before"
+    assert Comparison.model_validate(2026).baseline == "2026"
+    assert Comparison.model_validate(None) == Comparison()
+    assert Comparison.model_validate({"threshold": "5%"}) == Comparison.model_validate({"threshold": "5e-2"})
+    with pytest.raises(ValidationError, match="or 5%"):
+        Comparison.model_validate({"threshold": 5})
+
+
+def test_a_saved_run_is_found_by_name_and_never_replaced(tmp_path):
+    saved = save_run(write_run(tmp_path, [cell()]), "before")
+    assert save_run(tmp_path, "before") == find_run("before", tmp_path) == find_run(str(saved), tmp_path)
+    write_run(tmp_path, [cell(time_us=99.0)])
+    with pytest.raises(StoreError, match="a different run"):
+        save_run(tmp_path, "before")
+    assert load_run(saved).measurements["time_us"][0] == 10
+    with pytest.raises(RunNotFoundError, match="did you mean 'before'"):
+        find_run("befor", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", ".hidden", "", "a\nb"])
+def test_a_name_cannot_leave_the_folder(tmp_path, name):
+    with pytest.raises(StoreError, match="name"):
+        save_run(write_run(tmp_path, [cell()]), name)
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_run_saved_in_format_1_still_opens(tmp_path):
+    saved = load_run(ROOT / "tests/report/format_1")
+    now = load_run(write_run(tmp_path, [cell(time_us=11.0)]))
+    assert compare_runs(saved, now, Comparison()).counts == {"slower": 1}
+
+
+def test_a_run_that_lacks_columns_and_optional_tables_opens(tmp_path):
+    before = write_run(tmp_path / "before", [cell()])
+    table = pq.read_table(before / "measurements.parquet")
+    pq.write_table(
+        table.drop_columns(["samples_us", "flags", "time_low_us"]), before / "measurements.parquet"
+    )
+    (before / "launch.parquet").unlink()
+    now = load_run(write_run(tmp_path / "now", [cell(time_us=11.0)]))
+    assert compare_runs(load_run(before), now, Comparison()).counts == {"slower": 1}
+
+
+def test_tables_of_two_runs_do_not_mix(tmp_path):
+    one, two = write_run(tmp_path / "one", [cell()]), write_run(tmp_path / "two", [cell(block=4)])
+    shutil.copy(one / "validation.parquet", two)
+    with pytest.raises(StoreError, match="different runs"):
+        load_run(two)

@@ -1,0 +1,110 @@
+from itertools import combinations
+
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+
+from kernelgrid.report.drawing.svg import drawn
+from kernelgrid.report.figures import charts_of, read_figures, update_figures
+from report.runs import MARKUP, findings_of
+from report.synthetic import CPU, cell, grid
+
+
+def test_only_figures_whose_data_changed_are_drawn_again(tmp_path):
+    folder = tmp_path / "figures"
+
+    def update(cells):
+        before = {path.name: path.stat().st_ino for path in folder.glob("*.svg")}
+        update_figures(findings_of(tmp_path, cells), folder)
+        return {path.name for path in folder.glob("*.svg") if before.get(path.name) != path.stat().st_ino}
+
+    cells = [cell("a"), cell("b"), cell("b", block=256, time_us=12.0)]
+    assert len(update(cells)) == 14
+    (folder / "figures.json").unlink()
+    assert update(cells) == set()
+    assert update([*cells[:2], cell("b", block=256, time_us=13.0)]) == {"b.tunings-1.svg"}
+
+    (folder / "a.time.svg").write_text("<svg")
+    (folder / "mine.svg").write_text("<svg/>")
+    assert update(cells[:1]) == {"a.time.svg"}
+    assert {path.name for path in folder.glob("*.svg")} == {
+        "mine.svg",
+        *(f.file for f in read_figures(folder)),
+    }
+
+
+def test_several_processes_draw_the_same_files(tmp_path):
+    found = findings_of(tmp_path, [cell("a"), cell("b"), cell("c")])
+    for processes in (1, 2):
+        update_figures(found, tmp_path / str(processes), processes)
+    one, two = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "12")
+    assert len(one) == 22 and one == two
+
+
+def test_a_provider_has_one_look_and_shares_it_with_none(tmp_path):
+    charts = charts_of(findings_of(tmp_path, grid(200)))
+    looks = {(name, look) for chart in charts for name, look in chart.options.get("looks", {}).items()}
+    assert len(looks) == len({name for name, _ in looks}) == len({look[0] for _, look in looks}) == 7
+
+
+def test_a_sweep_has_a_panel_per_shape_and_a_line_per_provider(tmp_path):
+    unnamed = [cell(options={"density": density}) for density in (0.1, 0.2)]
+    charts = charts_of(findings_of(tmp_path, grid(200) + unnamed))
+    (sweep,) = (chart for chart in charts if chart.section == "sweep")
+    assert sweep.options["panels"] == [f"32x{length}x64 float16" for length in (512, 1024, 2048, 4096)]
+    assert set(sweep.data["provider"]) == {"kernel", "dense", "split", "copy"}
+    assert set(sweep.data.groupby(["panel", "provider"])["x"].agg(tuple)) == {(0.1, 0.25, 0.5, 1.0)}
+
+
+def test_the_heat_map_marks_the_best_its_ties_and_failures(tmp_path):
+    cells = [cell(block=1), cell(block=2, time_us=10.01), cell(block=3, time_us=12.0)]
+    cells += [cell(block=4, time_us=1.0, status="wrong"), cell(block=5, time_us=1.0, flags="beats_limit")]
+    (chart,) = (chart for chart in charts_of(findings_of(tmp_path, cells)) if chart.drawing == "heatmap")
+    assert chart.data["mark"].tolist() == ["best", "tie", "", "wrong", "flagged"]
+    assert chart.data["time_us"].isna().tolist() == [False, False, False, True, True]
+
+
+def test_without_a_gpu_only_accuracy_is_drawn(tmp_path):
+    charts = charts_of(findings_of(tmp_path, [cell()], environment=CPU, launch=True))
+    assert [chart.topic for chart in charts] == ["accuracy"]
+
+
+def test_names_that_differ_only_in_case_or_punctuation_get_their_own_files(tmp_path):
+    charts = charts_of(findings_of(tmp_path, [cell(name) for name in ("a b", "a/b", "Ab", "ab", "..")]))
+    assert len({chart.file.lower() for chart in charts}) == len(charts)
+    assert not any("/" in chart.file or chart.file.startswith(".") for chart in charts)
+
+
+def awkward():
+    peers = {f"a_peer_with_a_long_name_{index}": 5.0 * index for index in range(1, 8)} | {MARKUP: 3.0}
+    return [
+        cell(MARKUP, (size, 4096), (block, 64), 10.0**size + block, others=peers, rel_error=error, **more)
+        for size, error in ((1, 0.0), (5, 1e30))
+        for block in range(1, 21)
+        for value in (1e-5, 0.5)
+        for more in [{"axes": {"num_warps": 4}, "options": {"p": value, "q": MARKUP}, "experiment": MARKUP}]
+    ]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        lambda: [cell()],
+        lambda: [row for row in grid(200) if row["kernel"] == "sparse"],
+        lambda: [cell(shape=(n, 64), block=b, time_us=n + b / 8) for n in range(1, 1001) for b in range(5)],
+        awkward,
+    ],
+    ids=["one cell", "sweep", "5000 cells", "awkward"],
+)
+def test_labels_neither_overlap_nor_leave_the_figure(tmp_path, cells):
+    charts = charts_of(findings_of(tmp_path, cells(), launch=True))
+    for chart in {(chart.section, chart.topic.rstrip("0123456789")): chart for chart in charts}.values():
+        with drawn(chart) as figure:
+            figure.set_dpi(200)
+            FigureCanvasAgg(figure).draw()
+            texts = [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
+            boxes = [(text.get_text(), text.get_window_extent().padded(-0.5)) for text in texts]
+        assert len(boxes) > 4
+        outside = [text for text, box in boxes if figure.bbox.count_contains(box.corners()) < 4]
+        clashes = [(one, two) for (one, a), (two, b) in combinations(boxes, 2) if a.overlaps(b)]
+        assert (outside, clashes) == ([], []), chart.file
