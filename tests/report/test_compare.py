@@ -27,7 +27,7 @@ def compared(folder, before, now, environment=GPU, **settings):
         ({}, {"time_us": 10.5}, {"threshold": 0.1}, "same"),
         ({}, {"time_us": 10.5, "spread": 0.2}, {}, "same"),
         ({"time_us": 1.0}, {"time_us": 1.09}, {}, "same"),
-        ({"time_us": 1.0}, {"time_us": 1.09}, {"threshold_us": 0}, "slower"),
+        ({"time_us": 1.0}, {"time_us": 1.09}, {"noise_us": 0}, "slower"),
         ({}, {"time_us": 1.0, "status": "wrong"}, {}, "broken"),
         ({"status": "error"}, {}, {}, "fixed"),
         ({}, {"status": "skipped"}, {}, "untimed"),
@@ -51,7 +51,25 @@ def test_a_repeat_raises_few_alarms_and_a_planted_slowdown_is_found(tmp_path):
     assert (repeat["change"] != "same").mean() <= 0.01
     planted = compared(tmp_path, grid(), grid(noise_seed=1, slowdown=1.05)).cases
     assert (planted.loc[planted["time_us_before"] > 4, "change"] == "slower").mean() >= 0.95
+    assert (planted["change"] == "slower").mean() >= 0.8
     assert "faster" not in set(planted["change"])
+
+
+@pytest.mark.parametrize(
+    ("times_us", "copy_us", "counts"),
+    [
+        ([1.05] * 8, 1.0, {"slower": 8}),
+        ([0.95] * 8, 1.0, {"faster": 8}),
+        ([1.05] * 8, 1.05, {"same": 8}),
+        ([1.05] * 5 + [0.95] * 3, 1.0, {"same": 8}),
+        ([1.05] * 3, 1.0, {"same": 3}),
+    ],
+    ids=["together", "together faster", "the machine drifted", "both ways", "too few"],
+)
+def test_moves_within_the_noise_count_when_short_cases_move_together(tmp_path, times_us, copy_us, counts):
+    before = [cell(shape=(size + 1,), time_us=1.0, others={"copy": 1.0}) for size in range(len(times_us))]
+    now = [cell(shape=(size + 1,), time_us=us, others={"copy": copy_us}) for size, us in enumerate(times_us)]
+    assert compared(tmp_path, before, now).counts == counts
 
 
 def test_different_conditions_are_named(tmp_path):

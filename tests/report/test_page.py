@@ -60,7 +60,7 @@ def test_the_first_screen_has_the_verdict_the_failures_and_the_losses(visit, mix
     score = page.locator(".scores tbody tr").last
     assert "1 ahead · 0 level · 2 behind" in score.inner_text()
     assert score.bounding_box()["y"] + score.bounding_box()["height"] < 800
-    assert "1 time flagged beats_limit" in page.inner_text("#overview")
+    assert "1 timing flagged beats_limit" in page.inner_text("#overview")
     assert "1 slower" in page.inner_text(".callout") and "different conditions" in page.inner_text(".callout")
 
 

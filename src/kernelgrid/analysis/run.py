@@ -88,4 +88,6 @@ def _frame(table: pa.Table, columns: pa.Schema) -> pd.DataFrame:
         elif field.type in (schema.COUNT, schema.REAL):
             array = array.cast(schema.REAL, safe=False)
         arrays[field.name] = array
-    return pa.table(arrays).to_pandas()
+    # Plain objects, as in pandas 2: pandas 3's Arrow strings cannot be joined once filtered down to nothing.
+    texts = {field.name: object for field in columns if field.type == schema.TEXT}
+    return pa.table(arrays).to_pandas(use_threads=False).astype(texts)

@@ -1,11 +1,12 @@
 """Each case of a run beside the same case of a baseline run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from kernelgrid.analysis.ranking import CASE, rank_cells
+from kernelgrid.analysis.ranking import CASE, limits, rank_cells
 from kernelgrid.analysis.run import Run
 from kernelgrid.compare.settings import Comparison
 from kernelgrid.schema import FAILING
@@ -37,7 +38,9 @@ def compare_runs(before: Run, now: Run, settings: Comparison) -> Changes:
     """Cases are matched by kernel and label, and each run stands at its own best tuning."""
     cases = _standing(before).merge(_standing(now), on=CASE, how="outer", suffixes=("_before", "_now"))
     cases["ratio"] = cases["time_us_now"] / cases["time_us_before"]
-    verdicts = [_judge(case, settings) for case in cases.itertuples()]
+    short = cases[cases["ratio"].notna() & (settings.threshold * cases["time_us_before"] < settings.noise_us)]
+    trends = {kernel: _trend(rows, settings.threshold) for kernel, rows in short.groupby("kernel")}
+    verdicts = [_judge(case, settings, trends.get(case.kernel, "")) for case in cases.itertuples()]
     cases["change"] = [change for change, _ in verdicts]
     cases["note"] = [note for _, note in verdicts]
     cases["order"] = cases["change"].map(CHANGES.index)
@@ -64,11 +67,29 @@ def _standing(run: Run) -> pd.DataFrame:
     status = run.validation["status"]
     tally = run.validation[CASE].assign(right=status == "ok", failing=status.isin(FAILING))
     cells = rank_cells(run)
-    best = cells.loc[cells["best"], [*CASE, "tuning", "time_us", "samples_us"]]
+    best = limits(run, cells[cells["best"]])[[*CASE, "tuning", "time_us", "copy_us", "samples_us"]]
     return tally.groupby(CASE, as_index=False).sum().merge(best, on=CASE, how="left")
 
 
-def _judge(case: Any, settings: Comparison) -> tuple[str, str]:
+def _trend(short: pd.DataFrame, threshold: float) -> str:
+    """Which way a kernel's short cases moved together, if they did.
+
+    At 1 us, 5% is less than one case's noise, but not less than the noise of many. The copies timed beside
+    them show whether the whole machine drifted.
+    """
+    drifts = (short["copy_us_now"] / short["copy_us_before"]).dropna()
+    typical = short["ratio"].median()
+    moves = typical - 1, typical / (drifts.median() if len(drifts) else 1) - 1
+    up, down = int((short["ratio"] > 1).sum()), int((short["ratio"] < 1).sum())
+    chance = sum(math.comb(up + down, few) for few in range(min(up, down) + 1)) / 2 ** (
+        up + down
+    )  # sign test
+    if chance >= SIGNIFICANCE:
+        return ""
+    return "slower" if min(moves) > threshold else "faster" if max(moves) < -threshold else ""
+
+
+def _judge(case: Any, settings: Comparison, trend: str) -> tuple[str, str]:
     if pd.isna(case.right_before):
         return "added", ""
     if pd.isna(case.right_now):
@@ -83,11 +104,12 @@ def _judge(case: Any, settings: Comparison) -> tuple[str, str]:
     moved_us = abs(case.time_us_now - case.time_us_before)
     if moved_us <= settings.threshold * case.time_us_before:
         return "same", ""
-    if moved_us <= settings.threshold_us:
-        return "same", f"moved by no more than {settings.threshold_us:g} µs"
+    change, small = "slower" if case.ratio > 1 else "faster", moved_us <= settings.noise_us
+    if small and trend != change:
+        return "same", f"within the noise of {settings.noise_us:g} µs"
     if not _samples_differ(case.samples_us_before, case.samples_us_now, slower=case.ratio > 1):
         return "same", "the samples are too scattered to tell"
-    return ("slower" if case.ratio > 1 else "faster"), ""
+    return change, "with the kernel's other short cases" if small else ""
 
 
 def _samples_differ(before: Any, now: Any, *, slower: bool) -> bool:

@@ -14,13 +14,13 @@ class RunNotFoundError(ValueError):
 
 
 class Comparison(BaseModel):
-    """A case has changed when its time moved by more than both limits and its samples confirm it."""
+    """A case has changed when its time moved by more than the threshold and the noise."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     baseline: str | None = None  # a saved run, a run under results/reference/, or a folder
     threshold: float = 0.03  # a share of the baseline's time
-    threshold_us: float = Field(default=0.1, ge=0, allow_inf_nan=False)  # three ticks of the GPU's timer
+    noise_us: float = Field(default=0.1, ge=0, allow_inf_nan=False)  # between runs: three ticks of the timer
     fail_on_regression: bool = False
 
     @model_validator(mode="before")

@@ -6,6 +6,7 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from kernelgrid.store import StoreError, replacing
 # Each file ends with the digest of what it was drawn from. An index could not hold that: Snakemake deletes
 # figures.json before the job, and a run may be killed between two figures.
 _STAMP = re.compile(rb"<!-- kernelgrid figure (\w+) -->\n$")
-_CHARTS_PER_PROCESS = 8  # a process takes about as long to start as this many charts take to draw
+_CHARTS_PER_PROCESS = 3  # fewer do not repay a process's first, slow drawing
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tupl
     stale = [(chart, path, stamp) for chart, path, stamp in jobs if _stamp_in(path) != stamp]
     processes = min(processes, len(stale) // _CHARTS_PER_PROCESS)
     if processes > 1:
-        # Arrow's threads make a fork unsafe.
-        with ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("spawn")) as pool:
+        # Forked with seaborn loaded: a spawned process would import it again, and cannot find _library.
+        import_module("kernelgrid.report.drawing.svg")
+        with ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("fork")) as pool:
             list(pool.map(_draw, stale))
     else:
         for job in stale:

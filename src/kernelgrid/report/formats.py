@@ -69,6 +69,8 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[limit // 2 + 1 - limit :]}"
 
 
-def natural(text: str) -> tuple[str | int, ...]:
-    """A sort key under which 128 comes before 1024."""
-    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text)))
+def natural(text: str) -> tuple[str | float, ...]:
+    """A sort key under which 128 comes before 1024, and 0.25 before 0.5."""
+    return tuple(
+        float(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+\.?\d*)", text))
+    )

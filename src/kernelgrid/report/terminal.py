@@ -1,5 +1,6 @@
 """The plain text that ends a run."""
 
+import textwrap
 from pathlib import Path
 
 import pandas as pd
@@ -56,6 +57,10 @@ def _text(lines: list[str]) -> str:
     return "".join(f"{indent}{formats.one_line(line)}\n" for indent, line in zip(indents, lines, strict=True))
 
 
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")
+
+
 def _more(total: int) -> list[str]:
     return [f"  and {total - LISTED:,} more, in the report"] if total > LISTED else []
 
@@ -87,8 +92,11 @@ def _cases(cases: pd.DataFrame) -> list[str]:
 
 
 def _comparison(changes: Changes) -> list[str]:
-    lines = [f"Against {changes.settings.baseline}: {change_tally(changes)}.", f"  {change_rule(changes)}"]
-    lines += [f"  {caveat}"] if (caveat := change_caveat(changes)) else []
+    lines = [
+        f"Against {changes.settings.baseline}: {change_tally(changes)}.",
+        *_wrapped(change_rule(changes)),
+    ]
+    lines += _wrapped(change_caveat(changes))
     for change in changes.counts:
         if change not in ("same", "untimed"):
             cases = changes.cases[changes.cases["change"] == change]

@@ -88,8 +88,9 @@ def change_tally(changes: Changes) -> str:
 def change_rule(changes: Changes) -> str:
     settings = changes.settings
     return (
-        f"A case has changed when its best time moved by more than {settings.threshold * 100:g}% and "
-        f"{settings.threshold_us:g} µs, and its samples confirm it."
+        f"A case has changed when its best time moved by more than {settings.threshold * 100:g}% and its "
+        f"samples confirm it. A move within the noise of {settings.noise_us:g} µs counts only if the "
+        "kernel's short cases moved together."
     )
 
 

@@ -76,10 +76,10 @@ def legend_rows(keys: list[Key]) -> int:
     return 1 + max((row for _, _, row in _flow(keys)), default=0)
 
 
-def add_legend(figure: Figure, keys: list[Key]) -> None:
+def add_legend(figure: Figure, keys: list[Key], first_row: int = 0) -> None:
     """Above the axes, where it can hide no data."""
     for key, (label, x_pt, row) in zip(keys, _flow(keys), strict=True):
-        y_pt = figure.get_figheight() * 72 - 9 - row * LINE_PT
+        y_pt = figure.get_figheight() * 72 - 9 - (first_row + row) * LINE_PT
         xs = [x_pt + 9] if key.marker else [x_pt, x_pt + 13]
         look = {
             "color": key.colour,
@@ -126,7 +126,7 @@ def log_scale(values: Iterable[float], style: str = "", most: int = 6) -> Scale:
     ladders = [[tick for tick in ladder if low <= tick <= high] for ladder in ladders]
     ticks = next((ladder for ladder in ladders if len(ladder) <= most), [])
     if len(ticks) < 3 and high / low < 4:
-        ticks = [float(tick) for tick in MaxNLocator(most - 2).tick_values(low, high) if low <= tick <= high]
+        ticks = linear_scale(low, high, most).ticks
     return Scale(low, high, ticks, [_tick(tick, style) for tick in ticks], log=True)
 
 

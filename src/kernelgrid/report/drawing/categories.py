@@ -11,6 +11,7 @@ from kernelgrid.report.chart import Looks
 from kernelgrid.report.drawing import canvas
 from kernelgrid.report.drawing.canvas import BAD, HEIGHT_PT, WIDTH_PT, Key, Scale
 
+_ERROR_RANGE = (1e-30, 1e30)  # garbage can be as large as a float, and overflow the log axis
 _BAR_COLOURS = ("#44546a", "#a9b6c6", "#7a6a53")  # none is a provider's
 
 
@@ -35,7 +36,7 @@ def accuracy(data: pd.DataFrame, *, looks: Looks) -> Figure:
     for key, rows in series:
         places = rows["dtype"].map(dtypes.index).to_numpy(float) + (0.13 if key.label == "eager" else -0.13)
         look = {"color": key.colour, "marker": key.marker, "s": 34, "linewidth": 0.3, "alpha": 0.85}
-        errors = rows["error"].where(rows["error"] > 0, exact).to_numpy()
+        errors = rows["error"].clip(*_ERROR_RANGE).where(rows["error"] > 0, exact).to_numpy()
         sns.scatterplot(x=errors, y=places, ax=axes, rasterized=len(rows) > 300, **look)
     canvas.set_scales(axes, x, y)
     canvas.add_legend(figure, [key for key, _ in series])
@@ -47,7 +48,7 @@ def accuracy(data: pd.DataFrame, *, looks: Looks) -> Figure:
 
 def _error_scale(errors: pd.Series) -> tuple[Scale, float]:
     """A log scale, and the place at its left where errors of zero go."""
-    positive = errors[errors > 0].clip(1e-100, 1e100)
+    positive = errors[errors > 0].clip(*_ERROR_RANGE)
     if positive.empty:
         return Scale(0.1, 10, [1], ["0 (exact)"], log=True), 1
     scale = canvas.log_scale([positive.min() / 1.5, positive.max() * 1.5], "power", most=5)

@@ -17,13 +17,14 @@ from kernelgrid.report.drawing.canvas import BAD, INK, LINE_PT, MUTED, WIDTH_PT,
 _ROW_PT, _SIZE_PT = 14, 8
 _EDGES = (0, 1.03, 1.1, 1.25, 1.5, 2, 1e12)
 _BANDS = {
-    "≤ 3%": "#eef2f6",
+    "3%": "#eef2f6",
     "10%": "#d7d9ec",
     "25%": "#b9b8dc",
     "50%": "#9a93c8",
     "100%": "#6f5aa8",
     "more": "#472583",
 }
+_NOTE = {"color": MUTED, "size": _SIZE_PT}
 _DARK = 1.5  # from this slowdown on, a cell's text is white
 
 
@@ -33,7 +34,7 @@ def heatmap(data: pd.DataFrame, *, rows: list[str], columns: list[str]) -> Figur
     texts = [
         cell.mark if pd.isna(cell.time_us) else formats.number(cell.time_us) for cell in data.itertuples()
     ]
-    left = 8 + canvas.widest_pt(row_labels, _SIZE_PT)
+    left = 8 + canvas.widest_pt([*row_labels, "tuning"], _SIZE_PT)
     text_pt = 8 + canvas.widest_pt(texts, _SIZE_PT)
     header_pt = 6 + canvas.widest_pt((word for header in headers for word in header), _SIZE_PT)
     upright = len(columns) * header_pt > 480 and header_pt > text_pt
@@ -44,7 +45,7 @@ def heatmap(data: pd.DataFrame, *, rows: list[str], columns: list[str]) -> Figur
         header_height = 4 + 10 * max(map(len, headers))
     column_pt = max(text_pt, 0 if upright else header_pt, (WIDTH_PT - left - 4) / len(columns))
     keys = [Key(label, colour, "s") for label, colour in _BANDS.items()]
-    top = 8 + LINE_PT * (canvas.legend_rows(keys) + 1) + header_height
+    top = 10 + LINE_PT * (canvas.legend_rows(keys) + 1) + header_height
     height = top + _ROW_PT * len(rows) + 4
     figure = canvas.new_figure(left + column_pt * len(columns) + 4, height)
     axes = canvas.add_axes(figure, left, 4, 4, top)
@@ -71,9 +72,11 @@ def heatmap(data: pd.DataFrame, *, rows: list[str], columns: list[str]) -> Figur
     for index, header in enumerate(headers):
         style = {"ha": "center", "va": "bottom", "size": _SIZE_PT, "rotation": 90 * upright}
         canvas.write(figure, left + (index + 0.5) * column_pt, height - top + 3, "\n".join(header), **style)
-    canvas.add_legend(figure, keys)
-    note_pt = height - 9 - LINE_PT * canvas.legend_rows(keys)
-    canvas.write(figure, 8, note_pt, "Time lost against the best of the row", color=MUTED, size=_SIZE_PT)
+    canvas.write(figure, left - 5, height - top + 3, "tuning", ha="right", va="bottom", **_NOTE)
+    canvas.write(
+        figure, 8, height - 9, "Time (µs), shaded by the loss against the row's best, up to:", **_NOTE
+    )
+    canvas.add_legend(figure, keys, first_row=1)
     return figure
 
 

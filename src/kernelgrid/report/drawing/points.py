@@ -35,7 +35,7 @@ def scatter(
     ceilings = ceilings or {}
     xs, ys = [data["x"].min(), data["x"].max()], [data["y"].min(), data["y"].max(), *ceilings.values()]
     if parity:
-        ys += [0.9, 1.1]
+        ys += [0.95, 1.05]
     if diagonal:
         xs += [ys[0]]
     if slope:
@@ -108,8 +108,8 @@ def sweep(data: pd.DataFrame, *, looks: Looks, panels: list[str], x_label: str) 
                 look = {"color": colour, "marker": marker, "markersize": 5, "markeredgewidth": 0.3, "lw": 1.3}
                 sns.lineplot(line, x="x", y="time_us", estimator=None, errorbar=None, ax=axes, **look)
         canvas.set_scales(axes, _option_scale(points["x"]), y)
-        title = canvas.fit(panel, width - 8, 8)
-        canvas.write(figure, left + width - 6, below + panel_pt - 8, title, ha="right", size=8)
+        title = canvas.fit(panel, width - 16, 8)
+        canvas.write(figure, left + width - 12, below + panel_pt - 9, title, ha="right", size=8)
     _frame(figure, keys, x_label, "Device time (µs)", 40, top)
     return figure
 
