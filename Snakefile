@@ -30,8 +30,6 @@ rule all:
     default_target: True
     input:
         everything(),
-        "results/summary.txt",
-        "results/failed.txt",
     log:
         "results/logs/verdict.log",
     conda:
@@ -119,13 +117,14 @@ rule plot:
         "results/logs/plot.log",
     conda:
         ANALYSIS_ENV
+    threads: 4
     params:
         command=stage_command("plot", "--results", "results", "--figures", "report/figures"),
         digest=STUDY.digests["plot"],
     message:
         "Draw the figures"
     shell:
-        "{params.command} > {log:q} 2>&1"
+        "{params.command} --processes {threads} > {log:q} 2>&1"
 
 
 rule report:
@@ -136,6 +135,7 @@ rule report:
         stamp("plot"),
     output:
         "results/summary.txt",
+        "results/summary.md",
         "results/failed.txt",
         touch(stamp("report")),
         page="report/index.html",
@@ -145,11 +145,12 @@ rule report:
         ANALYSIS_ENV
     params:
         command=stage_command("report", "--results", "results", "--figures", "report/figures"),
+        compare=lambda wildcards: STUDY.config.compare.model_dump_json(),
         digest=STUDY.digests["report"],
     message:
         "Write the report"
     shell:
-        "{params.command} --output {output.page:q} > {log:q} 2>&1"
+        "{params.command} --compare {params.compare:q} --output {output.page:q} > {log:q} 2>&1"
 
 
 include: "rules/tasks.smk"

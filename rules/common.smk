@@ -15,6 +15,7 @@ PYTHON = "python" if session.uses_conda(workflow) else sys.executable
 MEASURE_ENV = str(HOME / "envs" / "measure.yaml")
 ANALYSIS_ENV = str(HOME / "envs" / "analysis.yaml")
 TABLES = [f"results/{name}.parquet" for name in ("measurements", "validation", "launch", "ceilings")]
+CSVS = [f"results/{name}.csv" for name in ("measurements", "validation", "launch")]
 
 
 def command(script, *arguments, flags=(), before=""):
@@ -44,4 +45,7 @@ def stage_command(stage, *arguments):
 
 def everything():
     """Snakemake ignores a missing intermediate file unless a target asks for it."""
-    return [*STUDY.outputs, *map(stamp, STUDY.digests), "report/index.html"]
+    # One missing cell is enough: it reruns `aggregate`, which asks for the rest.
+    missing = [path for path in STUDY.outputs if not Path(path).exists()][:1]
+    verdict = ["results/summary.txt", "results/failed.txt"]
+    return [*missing, *map(stamp, STUDY.digests), *TABLES, *CSVS, "report/index.html", *verdict]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
+from kernelgrid.compare.settings import Comparison
 from kernelgrid.plan import spelling
 from kernelgrid.plan.errors import ConfigError, Location, unknown
 from kernelgrid.spec import Timing
@@ -199,6 +200,7 @@ class Config(_Model):
     max_cells: Count = 200_000
     tolerances: Annotated[list[ToleranceSettings], BeforeValidator(_list_or_empty)] = []
     launch: Annotated[LaunchSettings | None, BeforeValidator(_launch)] = None
+    compare: Comparison = Comparison()
     only: Annotated[list[Text], BeforeValidator(_list_or_empty)] = []
     experiments: Annotated[list[Experiment], BeforeValidator(_list_or_empty)]
 

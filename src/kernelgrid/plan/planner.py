@@ -106,10 +106,16 @@ def _planned(cell: Cell, experiment: str, file: KernelFile, config: Config) -> P
 
 def _tasks(config: Config, environment: Environment) -> Iterator[Task]:
     def task(name: str, code: str, settings: dict[str, Any]) -> Task:
-        key = digest([environment, settings, digest_files(LIBRARY.glob(code))])
+        key = digest(
+            [
+                environment,
+                settings,
+                digest_files(file for file in LIBRARY.glob(code) if file.suffix in (".py", ".c")),
+            ]
+        )
         return Task(name, f"{TASKS}/{name}-{key}.parquet", settings)
 
     if environment.device != "cpu":
         yield task("ceilings", "measure/ceilings.py", {})
     if config.launch is not None:
-        yield task("launch", "launch/*.py", config.launch.model_dump())
+        yield task("launch", "launch/*.*", config.launch.model_dump())

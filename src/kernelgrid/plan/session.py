@@ -15,12 +15,11 @@ from kernelgrid.plan.environment import (
     why_no_gpu,
 )
 from kernelgrid.plan.errors import ConfigError
-from kernelgrid.plan.layout import DAMAGED
 from kernelgrid.plan.progress import ProgressFilter
 from kernelgrid.plan.prune import remember_config
+from kernelgrid.plan.scheduling import speed_up_local_jobs, survive_sigterm
 from kernelgrid.plan.study import Study, load_study, plan_study, save_study
-from kernelgrid.plan.subset import result_files
-from kernelgrid.plan.upkeep import drop_spare, failed_files, set_aside_truncated
+from kernelgrid.plan.upkeep import drop_spare, failed_files
 
 # Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
@@ -34,15 +33,15 @@ def open_study(workflow: Any, home: Path) -> Study:
         study = load_study(settings.config[_HANDOVER])
     else:
         try:
-            study = plan_study(_config_files(workflow), settings.config, _software(workflow, home), home)
+            study = plan_study(
+                _config_files(workflow), settings.config, _software(workflow, home), home, logger.warning
+            )
             settings.config_args = [*(settings.config_args or []), f"{_HANDOVER}={save_study(study)}"]
         except ConfigError as error:
             sys.exit(f"Error: {error}")
     # Here and not in a profile, where any --resources would drop it and let timings overlap.
     workflow.register_resource("gpu", study.gpus)
     if workflow.is_main_process:
-        for path in set_aside_truncated(result_files(study.plan)):
-            logger.warning(f"{path} is truncated or damaged: moved to {DAMAGED}/, to be measured again.")
         _calm_terminal(workflow)
     return study
 
@@ -54,11 +53,11 @@ def uses_conda(workflow: Any) -> bool:
 def start_run(workflow: Any, study: Study, home: Path) -> None:
     """Called once jobs are about to run, so never in a dry run."""
     remember_config(_config_files(workflow), study.plan_path)
+    survive_sigterm(workflow.scheduler)
     if not workflow.local_exec:
         return
     os.environ["KERNELGRID_RUN"] = str(os.getpid())
-    # The limit protects cluster schedulers. Lifting it in the default profile would lift it for them too.
-    workflow.scheduler.job_rate_limiter = None
+    speed_up_local_jobs(workflow.scheduler)
     measures = any(job.resources.get("gpu") for job in workflow.dag.needrun_jobs())
     if measures and study.config.gpu and study.plan.environment.device != "cpu":
         software = _software(workflow, home)

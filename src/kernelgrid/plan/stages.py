@@ -1,34 +1,35 @@
 """What the stages after measuring depend on beside their input files, as one hash each."""
 
 from pathlib import Path
-from typing import Any
 
-from kernelgrid.plan.layout import LIBRARY
+from kernelgrid.compare.settings import Comparison, RunNotFoundError, find_run
+from kernelgrid.plan.layout import LIBRARY, RESULTS
 from kernelgrid.spec import Plan, digest, digest_files
 
-_BEFORE_THE_REPORT = {"plan", "worker", "measure", "launch", "tables"}
+# Not `.html`: in a checkout, generated pages lie beside their templates.
+_TEMPLATES = (".j2", ".css", ".js")
 
 
-def stage_digests(plan: Plan, report_settings: Any, workflow: Path) -> dict[str, str]:
-    def code(script: str, files: list[Path]) -> str:
-        return digest_files([*(workflow / "scripts").glob(f"{script}.py"), *files])
+def stage_digests(plan: Plan, comparison: Comparison, workflow: Path) -> dict[str, str]:
+    def code(script: str, *packages: str) -> str:
+        modules = (file for package in packages for file in (LIBRARY / package).rglob("*.py"))
+        return digest_files([*workflow.glob(f"scripts/{script}.py"), *LIBRARY.glob("*.py"), *modules])
 
-    shared = list(LIBRARY.glob("*.py"))
-    tables = shared + _files(LIBRARY / "tables")
-    folders = (each for each in LIBRARY.iterdir() if each.is_dir() and each.name not in _BEFORE_THE_REPORT)
-    drawing = shared + [file for folder in folders if folder.name != "workflow" for file in _files(folder)]
-    page = workflow / "report"
-    templates = [
-        file for file in _files(page) if file.relative_to(page).parts[0] not in ("figures", "index.html")
-    ]
+    templates = digest_files(file for file in (workflow / "report").rglob("*") if file.suffix in _TEMPLATES)
     cells = sorted((each.cell.key, each.experiment, each.status, each.reason) for each in plan.cells)
-    aggregate = digest([cells, plan.tasks, plan.environment, code("aggregate", tables)])
-    validate = digest([aggregate, plan.tolerances, code("validate", tables)])
-    plot = digest([validate, report_settings, code("plot", drawing)])
-    report = digest([plot, code("report", templates)])
+    aggregate = digest([cells, plan.tasks, plan.environment, code("aggregate", "tables")])
+    validate = digest([aggregate, plan.tolerances, code("validate", "tables")])
+    plot = digest([validate, code("plot", "analysis", "report")])
+    report = digest(
+        [plot, code("report", "compare"), templates, comparison.model_dump(), _baseline(comparison)]
+    )
     return {"aggregate": aggregate, "validate": validate, "plot": plot, "report": report}
 
 
-def _files(folder: Path) -> list[Path]:
-    files = (file for file in folder.rglob("*") if file.suffix != ".pyc" and not file.name.startswith("."))
-    return [file for file in files if file.is_file() and "__pycache__" not in file.parts]
+def _baseline(comparison: Comparison) -> str:
+    if not comparison.baseline:
+        return ""
+    try:
+        return digest_files(find_run(comparison.baseline, Path(RESULTS)).glob("*.parquet"))
+    except RunNotFoundError as error:  # The report shows this message in place of the comparison.
+        return str(error)

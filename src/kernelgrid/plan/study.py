@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,11 @@ from kernelgrid.plan.config import Config, parse_config
 from kernelgrid.plan.document import describe, read_documents
 from kernelgrid.plan.environment import Software, choose_environment, visible_gpus
 from kernelgrid.plan.errors import ConfigError
-from kernelgrid.plan.layout import CELLS, PLANS
+from kernelgrid.plan.layout import CELLS, DAMAGED, PLANS
 from kernelgrid.plan.planner import make_plan
 from kernelgrid.plan.stages import stage_digests
-from kernelgrid.plan.subset import narrow
+from kernelgrid.plan.subset import narrow, result_files
+from kernelgrid.plan.upkeep import set_aside_truncated
 from kernelgrid.spec import Plan, to_json
 
 
@@ -45,7 +46,11 @@ class Study:
 
 
 def plan_study(
-    files: Sequence[Path], overrides: Mapping[str, Any], software: Software, workflow: Path
+    files: Sequence[Path],
+    overrides: Mapping[str, Any],
+    software: Software,
+    workflow: Path,
+    warn: Callable[[str], None],
 ) -> Study:
     """Plans the study in the working directory. A ConfigError's message is complete, with its place."""
     document = read_documents(files, overrides)
@@ -53,11 +58,17 @@ def plan_study(
         config = parse_config(document)
         gpus = [] if config.device == "cpu" else visible_gpus(software)
         environment, count = choose_environment(config, software, gpus)
-        plan, outputs = narrow(make_plan(config, environment, Path.cwd(), workflow), config.only, Path.cwd())
+        whole = make_plan(config, environment, Path.cwd(), workflow)
+        for path in set_aside_truncated(result_files(whole)):
+            warn(f"{path} is truncated or damaged: moved to {DAMAGED}/, to be measured again.")
+        plan, outputs = narrow(whole, config.only, Path.cwd())
     except ConfigError as error:
         raise ConfigError(f"{describe(document, error.location)}: {error}") from error
+    for problem in dict.fromkeys(each.reason for each in plan.cells if each.status == "error"):
+        warn(f"{problem}. This kernel's cells fail; the others still run.")
     entries = {key: value for key, value in document.items() if key in Config.model_fields}
-    return Study(entries, _keep(to_json(plan), "json"), outputs, count, stage_digests(plan, None, workflow))
+    digests = stage_digests(plan, config.compare, workflow)
+    return Study(entries, _keep(to_json(plan), "json"), outputs, count, digests)
 
 
 def save_study(study: Study) -> str:

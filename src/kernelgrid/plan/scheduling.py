@@ -1,0 +1,42 @@
+"""Adjustments to a running Snakemake scheduler, for which Snakemake has no settings."""
+
+import threading
+from typing import Any
+
+# Enough to fill every GPU of one machine at once.
+_SHORTLIST = 64
+
+
+def survive_sigterm(scheduler: Any) -> None:
+    """Snakemake's SIGTERM handler takes a lock that the thread it interrupts may hold, and then hangs."""
+    scheduler._lock = threading.RLock()
+
+
+def speed_up_local_jobs(scheduler: Any) -> None:
+    # The limit protects cluster schedulers. Lifting it in the default profile would lift it for them too.
+    scheduler.job_rate_limiter = None
+
+    class Shortlisting(type(scheduler)):  # type: ignore[misc]
+        """Snakemake weighs every waiting job before each start, which is quadratic in the number of cells."""
+
+        @property
+        def open_jobs(self) -> list[Any]:
+            ready = self.workflow.dag.ready_jobs
+            while queue and queue[-1] not in ready:
+                queue.pop()
+            return (
+                [job for job in queue[-_SHORTLIST:] if job in ready]
+                if len(ready) > _SHORTLIST and queue
+                else list(ready)
+            )
+
+        @property
+        def remaining_jobs(self) -> list[Any]:
+            # The greedy selector never looks at them.
+            return (
+                self.open_jobs if len(self.workflow.dag.ready_jobs) > _SHORTLIST else super().remaining_jobs
+            )
+
+    if scheduler.workflow.scheduling_settings.scheduler == "greedy":
+        queue = sorted(scheduler.workflow.dag.ready_jobs, key=lambda job: job.priority)
+        scheduler.__class__ = Shortlisting
