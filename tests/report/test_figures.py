@@ -6,7 +6,7 @@ from matplotlib.text import Text
 
 from kernelgrid.report.drawing.svg import drawn
 from kernelgrid.report.figures import charts_of, read_figures, update_figures
-from report.runs import MARKUP, findings_of
+from report.runs import MARKUP, findings_of, script
 from report.synthetic import CPU, cell, grid
 
 
@@ -34,11 +34,10 @@ def test_only_figures_whose_data_changed_are_drawn_again(tmp_path):
 
 
 def test_several_processes_draw_the_same_files(tmp_path):
-    found = findings_of(tmp_path, [cell("a"), cell("b"), cell("c")])
-    for processes in (1, 2):
-        update_figures(found, tmp_path / str(processes), processes)
+    update_figures(findings_of(tmp_path / "results", [cell()]), tmp_path / "1")
+    assert script("plot", "--figures", "2", "--processes", "2", cwd=tmp_path).stdout.startswith("drew 7 of 7")
     one, two = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "12")
-    assert len(one) == 22 and one == two
+    assert len(one) == 8 and one == two
 
 
 def test_a_provider_has_one_look_and_shares_it_with_none(tmp_path):

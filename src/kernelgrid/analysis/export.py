@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -27,7 +28,7 @@ def export_tunings(findings: Findings, folder: Path) -> list[Path]:
 
 
 def _json(findings: Findings) -> str:
-    kernels = {name: dict(asdict(advice), best=[]) for name, advice in findings.advice.items()}
+    kernels: dict[str, Any] = {name: asdict(one) | {"best": []} for name, one in findings.advice.items()}
     for case in findings.cases.itertuples():
         kernels[case.kernel]["best"].append(
             {

@@ -1,7 +1,7 @@
 """The page's tables as plain text with sort keys; the template only lays them out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -113,11 +113,9 @@ def tuning_table(findings: Findings, kernel: str) -> Table:
         Column("Best or tied", "wins", formats.whole),
         Column("Mean cost", "mean_cost", formats.change),
         Column("Worst cost", "worst_cost", formats.change),
-        *_BUILD,
+        *(replace(column, title=f"{column.title}, most") for column in _BUILD),
     ]
-    return tabulate(
-        "Tunings, with the most resources that any case took", _in_order(frame, "tuning"), columns
-    )
+    return tabulate("Tunings", _in_order(frame, "tuning"), columns)
 
 
 def cell_table(findings: Findings, kernel: str) -> Table:

@@ -35,7 +35,7 @@ def accuracy(data: pd.DataFrame, *, looks: Looks) -> Figure:
     series = [(key, rows) for key, rows in series if len(rows)]
     for key, rows in series:
         places = rows["dtype"].map(dtypes.index).to_numpy(float) + (0.13 if key.label == "eager" else -0.13)
-        look = {"color": key.colour, "marker": key.marker, "s": 34, "linewidth": 0.3, "alpha": 0.85}
+        look = {"color": key.colour, "marker": key.marker, "s": 30, "linewidth": 0, "alpha": 0.75}
         errors = rows["error"].clip(*_ERROR_RANGE).where(rows["error"] > 0, exact).to_numpy()
         sns.scatterplot(x=errors, y=places, ax=axes, rasterized=len(rows) > 300, **look)
     canvas.set_scales(axes, x, y)

@@ -74,8 +74,8 @@ def _points(axes: Axes, data: pd.DataFrame, looks: Looks) -> None:
         rows = data[data["provider"] == name]
         if "low" in rows:
             axes.vlines(rows["x"], rows["low"], rows["high"], color=colour, lw=1, rasterized=crowded)
-        area = (10 if crowded else 30) * (0.7 if name == "kernel" and len(looks) > 1 else 1)
-        look = {"color": colour, "marker": marker, "s": area, "linewidth": 0.3, "alpha": 0.9, "zorder": 3}
+        area = (8 if crowded else 30) * (0.7 if name == "kernel" and len(looks) > 1 else 1)
+        look = {"color": colour, "marker": marker, "s": area, "linewidth": 0, "alpha": 0.85, "zorder": 3}
         sns.scatterplot(x=rows["x"].to_numpy(), y=rows["y"].to_numpy(), ax=axes, rasterized=crowded, **look)
 
 
