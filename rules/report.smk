@@ -1,37 +1,10 @@
 localrules:
-    gallery,
     export,
     save,
     render,
 
 
 report: str(CAPTIONS / "workflow.rst")
-
-
-rule gallery:
-    """Copy the figures into the layout that `snakemake --report` shows."""
-    input:
-        "report/figures/figures.json",
-        stamp("report"),
-    output:
-        report(
-            directory("results/gallery"),
-            patterns=["{subject}/{figure}.svg"],
-            caption=str(CAPTIONS / "figure.rst"),
-            category="Figures",
-            subcategory="{subject}",
-            labels={"figure": "{figure}"},
-        ),
-    log:
-        "results/logs/gallery.log",
-    conda:
-        ANALYSIS_ENV
-    params:
-        command=command("gallery", "--figures", "report/figures", flags=["-S"]),
-    message:
-        "Lay out the figures for Snakemake's own report"
-    shell:
-        "{params.command} --output {output:q} > {log:q} 2>&1"
 
 
 rule export:

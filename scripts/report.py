@@ -9,6 +9,7 @@ import _library  # noqa: F401
 from kernelgrid.analysis.findings import examine
 from kernelgrid.analysis.run import load_run
 from kernelgrid.compare.arguments import add_comparison
+from kernelgrid.report.gallery import write_gallery
 from kernelgrid.report.publish import judge, publish
 from kernelgrid.store import StoreError
 
@@ -18,6 +19,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("results"), help="the folder with the tables")
     parser.add_argument("--figures", type=Path, default=Path("report/figures"), help="plot.py's folder")
     parser.add_argument("--output", type=Path, default=Path("report/index.html"), help="the page")
+    parser.add_argument("--gallery", type=Path, help="also lay the figures out here, for snakemake --report")
     add_comparison(parser)
     args = parser.parse_args()
     try:
@@ -29,6 +31,8 @@ def main() -> None:
             summaries=args.results,
             fail_on_regression=args.compare.fail_on_regression,
         )
+        if args.gallery:
+            write_gallery(args.figures, args.gallery)
     except StoreError as error:
         sys.exit(f"report: {error}")
 
