@@ -66,7 +66,8 @@ rule aggregate:
     input:
         STUDY.outputs,
     output:
-        multiext("results/measurements", ".parquet", ".csv"),
+        "results/measurements.parquet",
+        captioned("results/measurements.csv", "measurements", "Tables"),
         multiext("results/launch", ".parquet", ".csv"),
         "results/checks.parquet",
         "results/ceilings.parquet",
@@ -90,7 +91,8 @@ rule validate:
         "results/checks.parquet",
         stamp("aggregate"),
     output:
-        multiext("results/validation", ".parquet", ".csv"),
+        "results/validation.parquet",
+        captioned("results/validation.csv", "validation", "Tables"),
         touch(stamp("validate")),
     log:
         "results/logs/validate.log",
@@ -138,7 +140,8 @@ rule report:
         "results/summary.md",
         "results/failed.txt",
         touch(stamp("report")),
-        page="report/index.html",
+        gallery=gallery("results/gallery"),
+        page=captioned("report/index.html", "page", "Overview"),
     log:
         "results/logs/report.log",
     conda:
@@ -150,8 +153,10 @@ rule report:
     message:
         "Write the report"
     shell:
-        "{params.command} --compare {params.compare:q} --output {output.page:q} > {log:q} 2>&1"
+        "{params.command} --compare {params.compare:q} --gallery {output.gallery:q} --output {output.page:q}"
+        " > {log:q} 2>&1"
 
 
 include: "rules/tasks.smk"
 include: "rules/upkeep.smk"
+include: "rules/report.smk"

@@ -11,6 +11,7 @@ dependencies:
       - numpy==2.4.6
       - nvidia-ml-py==13.620.70
       - pandas==3.1.2
+      - psutil==7.2.2
       - pyarrow==27.0.0
       - scipy==1.17.1
       - torch==2.13.0

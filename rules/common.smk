@@ -14,6 +14,7 @@ STUDY = session.open_study(workflow, HOME)
 PYTHON = "python" if session.uses_conda(workflow) else sys.executable
 MEASURE_ENV = str(HOME / "envs" / "measure.yaml")
 ANALYSIS_ENV = str(HOME / "envs" / "analysis.yaml")
+CAPTIONS = HOME / "report" / "captions"
 TABLES = [f"results/{name}.parquet" for name in ("measurements", "validation", "launch", "ceilings")]
 CSVS = [f"results/{name}.csv" for name in ("measurements", "validation", "launch")]
 
@@ -43,9 +44,21 @@ def stage_command(stage, *arguments):
     return command(stage, *arguments, before=f"rm -f {STAMPS}/{stage}-* && ")
 
 
+def captioned(path, caption, category, **details):
+    """An output that `snakemake --report` also shows."""
+    return report(path, caption=str(CAPTIONS / f"{caption}.rst"), category=category, **details)
+
+
+def gallery(folder):
+    patterns, labels = ["{subject}/{figure}.svg"], {"figure": "{figure}"}
+    return captioned(
+        directory(folder), "figure", "Figures", patterns=patterns, subcategory="{subject}", labels=labels
+    )
+
+
 def everything():
     """Snakemake ignores a missing intermediate file unless a target asks for it."""
     # One missing cell is enough: it reruns `aggregate`, which asks for the rest.
     missing = [path for path in STUDY.outputs if not Path(path).exists()][:1]
-    verdict = ["results/summary.txt", "results/failed.txt"]
-    return [*missing, *map(stamp, STUDY.digests), *TABLES, *CSVS, "report/index.html", *verdict]
+    verdict = ["report/index.html", "results/summary.txt", "results/failed.txt"]
+    return [*missing, *map(stamp, STUDY.digests), *TABLES, *CSVS, *verdict]

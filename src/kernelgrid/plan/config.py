@@ -201,6 +201,7 @@ class Config(_Model):
     tolerances: Annotated[list[ToleranceSettings], BeforeValidator(_list_or_empty)] = []
     launch: Annotated[LaunchSettings | None, BeforeValidator(_launch)] = None
     compare: Comparison = Comparison()
+    run: Text | None = None  # the stored run that the rules `save` and `render` act on
     only: Annotated[list[Text], BeforeValidator(_list_or_empty)] = []
     experiments: Annotated[list[Experiment], BeforeValidator(_list_or_empty)]
 

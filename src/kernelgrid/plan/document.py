@@ -93,7 +93,7 @@ def _read(path: Path) -> Section:
         root = loader.get_single_node()
         if root is None:
             return Section()
-        _refuse_ambiguity(loader, root, (), set())
+        _refuse_ambiguity(loader, root, (), {})
         document = loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, name, text)) from error
@@ -135,10 +135,14 @@ def _syntax_message(error: yaml.MarkedYAMLError, name: str, text: str) -> str:
     return f"{_line(name, mark)}: not valid YAML at {content!r}: {error.problem}{since}"
 
 
-def _refuse_ambiguity(loader: _Loader, node: yaml.Node, location: Location, seen: set[int]) -> None:
-    if id(node) in seen:
-        return
-    seen.add(id(node))
+def _refuse_ambiguity(
+    loader: _Loader, node: yaml.Node, location: Location, finished: dict[int, bool]
+) -> None:
+    if id(node) in finished:
+        if finished[id(node)]:
+            return
+        raise ConfigError(f"{_line(loader.name, node.start_mark)}: {entry_name(location)} holds itself")
+    finished[id(node)] = False
     if isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
         for key, value in node.value:
@@ -149,13 +153,14 @@ def _refuse_ambiguity(loader: _Loader, node: yaml.Node, location: Location, seen
                     f"the key is given twice, here and on line {lines[word]}; keep one"
                 )
             lines[word] = key.start_mark.line + 1
-            _refuse_ambiguity(loader, value, (*location, word), seen)
+            _refuse_ambiguity(loader, value, (*location, word), finished)
     elif isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            _refuse_ambiguity(loader, item, (*location, index), seen)
+            _refuse_ambiguity(loader, item, (*location, index), finished)
     elif node.tag == f"{_TAG}int" and not _DECIMAL.fullmatch(node.value):
         shape = f", or [0, {node.value[2:]}] for a shape" if re.fullmatch(r"0x\d+", node.value) else ""
         raise ConfigError(
             f"{_line(loader.name, node.start_mark)}: {entry_name(location)}: YAML reads {node.value} as the "
             f"number {loader.construct_object(node)}; write a decimal number{shape}, or quote it"
         )
+    finished[id(node)] = True

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 _VERDICT_RULES = ("all", "retry")
-_CHATTER = ("Select jobs to execute", "Waiting for more resources")
+_CHATTER = ("Select jobs to execute", "Touching output file")
 _AFTER_THE_VERDICT = ("Shutting down", "Exiting because a job", "WorkflowError:\nAt least one job")
 
 
