@@ -5,6 +5,7 @@ import sys
 
 _WORKFLOW = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))  # noqa: PTH120  pathlib costs 10 ms a job
 _CHECKOUT = f"{_WORKFLOW}/src"
+SCRIPTS = f"{_WORKFLOW}/scripts"
 
 # In a wheel the workflow lies in site-packages/kernelgrid/workflow.
 if os.path.isdir(_CHECKOUT):  # noqa: PTH112

@@ -63,8 +63,8 @@ ACCURACY = [
     ("bitwise_equal", FLAG),
 ]
 
-# Lower ends of the histogram `elements_over`, in allowances.
-ERROR_STEPS = tuple(2.0**power for power in range(-3, 13))
+# `elements_over` counts the errors above each of these many allowances.
+ERROR_STEPS = tuple(2.0**power for power in range(-1, 13))
 
 CHECK = pa.struct(
     [
@@ -93,6 +93,7 @@ CELL = pa.schema(
         ("notes", TEXT),
         ("checks", pa.list_(CHECK)),
         ("tolerance_json", TEXT),  # the kernel file's own
+        ("code", TEXT),  # space-separated paths of the generated code
         *BUILD,
         ("elapsed_s", REAL),
         ("worker_rss_bytes", COUNT),
@@ -102,7 +103,15 @@ CELL = pa.schema(
 )
 
 MEASUREMENTS = pa.schema(
-    [*IDENTITY, ("experiment", TEXT), *TIMES, ("bandwidth_gbps", REAL), ("tflops", REAL), *PROVENANCE, *ORIGIN]
+    [
+        *IDENTITY,
+        ("experiment", TEXT),
+        *TIMES,
+        ("bandwidth_gbps", REAL),
+        ("tflops", REAL),
+        *PROVENANCE,
+        *ORIGIN,
+    ]
 )
 
 VALIDATION = pa.schema(
@@ -142,7 +151,12 @@ LAUNCH = pa.schema(
             "profile",
             pa.list_(
                 pa.struct(
-                    [("function", TEXT), ("calls_per_launch", REAL), ("own_us", REAL), ("cumulative_us", REAL)]
+                    [
+                        ("function", TEXT),
+                        ("calls_per_launch", REAL),
+                        ("own_us", REAL),
+                        ("cumulative_us", REAL),
+                    ]
                 )
             ),
         ),

@@ -121,16 +121,37 @@ class Cell:
     def key(self) -> str:
         """Changes exactly when the cell must be measured again."""
         source = [self.source.digest, self.source.packages]
-        return digest([self.case, self.tuning, source, self.environment, self.harness, self.timing, self.seed])
+        return digest(
+            [self.case, self.tuning, source, self.environment, self.harness, self.timing, self.seed]
+        )
 
     @cached_property
     def name(self) -> str:
         """The cell's file below its folder, without the suffix."""
         return f"{slug(self.case.kernel)}/{slug(f'{self.case.label} {self.tuning_label}')}-{self.key}"
 
+    def columns(self) -> dict[str, Any]:
+        """What every table says about the cell itself."""
+        return {
+            "kernel": self.case.kernel,
+            "case": self.case.label,
+            "shape": label(self.case.shape),
+            "dtype": self.case.dtype,
+            "block": self.block,
+            "tuning": self.tuning_label,
+            "tuning_json": to_json(self.tuning),
+            "options_json": to_json(self.case.options),
+            "strides": ",".join(map(str, self.case.strides or ())),
+            "backward": self.case.backward,
+            "cell": self.key,
+            "source_hash": self.source.digest,
+            "seed": self.seed,
+            "isolation": self.timing.isolation,
+        }
+
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        case = _tuples(data["case"]) | {"options": _tuples(data["case"]["options"])}
+        case: dict[str, Any] = _tuples(data["case"]) | {"options": _tuples(data["case"]["options"])}
         return cls(
             case=CaseSpec(**case),
             tuning=_tuples(data["tuning"]),

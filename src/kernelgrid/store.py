@@ -56,7 +56,9 @@ def read_table(path: str | Path) -> pa.Table:
         raise StoreError(f"{path} is not a kernelgrid table: it has no format_version column")
     version = table["format_version"][0].as_py() if len(table) else FORMAT_VERSION
     if version > FORMAT_VERSION:
-        raise StoreError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
+        raise StoreError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade"
+        )
     return table
 
 

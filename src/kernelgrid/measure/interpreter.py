@@ -49,7 +49,8 @@ def repair() -> None:
     _wrap(interpreter.ScanOps, "cumprod", _reduce)
     _wrap(interpreter, "_implicit_cvt", _argument)
     _wrap(interpreter, "_patch_lang_core", _patch_language)
-    _wrap(interpreter.GridExecutor, "__call__", _quietly)
+    _wrap(interpreter, "_patch_lang", _patch_once_per_launch)
+    _wrap(interpreter.GridExecutor, "__call__", _launch)
     _wrap(Autotuner, "_bench", _tie)
     builder = interpreter.interpreter_builder
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
@@ -166,7 +167,18 @@ def _patch_language(original: Callable[..., Any], language: Any, scope: Any) -> 
     scope.set_attr(language.tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-def _quietly(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+_patched_for: dict[int, Any] = {}
+
+
+def _patch_once_per_launch(original: Callable[..., Any], function: Any) -> Any:
+    """Triton patches its language again at each call of a jit helper, which is most of a launch's time."""
+    if id(function.__globals__) not in _patched_for:
+        _patched_for[id(function.__globals__)] = original(function)
+    return _patched_for[id(function.__globals__)]
+
+
+def _launch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _patched_for.clear()
     with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero as a matter of course
         return original(*args, **kwargs)
 

@@ -1,0 +1,108 @@
+# The grid: each experiment is shapes x strides x dtypes x options x blocks. docs/config.md has every key.
+
+device: auto       # auto | cuda | cpu (Triton's interpreter: correctness only)
+timeout_s: 120     # for one cell
+isolation: worker  # worker: one warm process | process: a new one for each cell
+seed: 0
+
+timing:
+  timer: cupti     # cupti | cuda_graph | do_bench
+  cache: cold      # cold: the L2 is flushed before each call | warm
+
+# Host time per launch. The full protocol is {warmup: 1000, batches: 25, launches: 10000}.
+launch: {warmup: 200, batches: 9, launches: 1000}
+
+# Your own limits, applied without measuring again:
+# tolerances: [{kernel: sigmoid, dtype: float16, element: 4}]
+
+# Without a GPU only each kernel's small, ragged shapes run. The rest are skipped.
+experiments:
+  - kernel: sigmoid  # kernels/sigmoid.py
+    shapes: [[4096, 880], [8192, 8192], [37, 53]]
+    dtypes: &halves [float16, bfloat16]
+    options: &both {distribution: [uniform, normal]}
+    # A block is a number, a tile, or a mapping that sets further launch options with it.
+    blocks: &streaming [256, 2048, {block: 4096, num_warps: 8}]
+  - kernel: sigmoid
+    shapes: [[4096, 64, 160]]
+    strides: [[20480, 1, 128], [47360, 1, 296], [10240, 160, 1]]
+    dtypes: *halves
+    options: *both
+    blocks: *streaming
+  - kernel: sigmoid
+    shapes: [[3, 17, 11]]
+    strides: [[407, 1, 37]]
+    dtypes: *halves
+    blocks: *streaming
+
+  - kernel: silu_and_mul
+    shapes: &layers {product: [[1, 32, 64, 128, 256, 512, 1024, 4096, 8192], [1024, 4096, 8192]]}
+    dtypes: *halves
+    blocks: &gated [256, 1024, {block: 2048, num_warps: 8}]
+  - kernel: silu_and_mul
+    shapes: &ragged [[3, 34], [2, 6840]]
+    dtypes: *halves
+    blocks: *gated
+
+  - kernel: scaled_silu_and_mul
+    shapes: *layers
+    dtypes: *halves
+    blocks: *gated
+  - kernel: scaled_silu_and_mul
+    shapes: *ragged
+    dtypes: *halves
+    blocks: *gated
+  - kernel: scaled_silu_and_mul  # scales that overflow fp8, with both signs
+    shapes: [[7, 1024]]
+    dtypes: *halves
+    options: {scale_factor: [0.0001, -0.0001]}
+    blocks: *gated
+
+  - kernel: add
+    shapes: [[8192, 8192], [37, 53]]
+    dtypes: &floats [float16, float32]
+    options: {broadcast: [none, row, column]}
+    blocks: [256, 1024, {block: 4096, num_warps: 8}]
+
+  - kernel: batch_matmul  # the shape is A's
+    shapes: [[16, 4, 4], [64, 512, 64], [64, 16, 64, 64], [64, 16, 512, 64]]
+    dtypes: *floats
+    options: {distribution: [near_one, integers]}
+    blocks: &tiles
+      - {block: [64, 64], num_stages: 2}
+      - {block: [128, 64], num_stages: 2}
+      - {block: [64, 128], num_stages: 3}
+  - kernel: batch_matmul
+    shapes: [[64, 16, 128, 64]]
+    dtypes: *floats
+    options: {distribution: [near_one, integers], b_rows: 16}
+    blocks: *tiles
+  - kernel: batch_matmul
+    shapes: [[64, 16, 512, 64], [2, 3, 19, 13]]
+    dtypes: *floats
+    blocks: *tiles
+  - kernel: batch_matmul  # against cuBLAS under TF32
+    shapes: [[64, 16, 512, 64]]
+    dtypes: [float32]
+    options: {precision: tf32}
+    blocks: *tiles
+
+  - kernel: block_sparse_matmul
+    shapes: [[64, 16, 512, 64], [2, 150, 24]]
+    dtypes: *floats
+    options: {block_size: 16, window: 4, summary: 1}
+    blocks: &gathered
+      - {block: [64, 64], num_stages: 1}
+      - {block: [64, 32], num_stages: 1}
+      - {block: [64, 128], num_stages: 2}
+  - kernel: block_sparse_matmul  # when does splitting beat the dense product?
+    name: crossover
+    shapes: {product: [[16], [512, 1024, 2048, 4096], [64]]}
+    dtypes: [float16]
+    options: {pattern: scattered, density: [0.0625, 0.25, 0.5, 0.875]}
+    blocks: *gathered
+
+  - kernel: where  # the input has twice as many rows
+    shapes: [[128, 256], [127, 256], [127, 16], [129, 256], [77, 1024], [69, 512], [512, 512], [5, 7]]
+    dtypes: [float32]
+    blocks: [128, 256, 1024, 2048]

@@ -1,0 +1,50 @@
+"""The sum of two tensors, with broadcasting."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.strided import block_indices, offsets, walk
+
+OPTIONS = {"distribution": "near_one", "broadcast": "none"}
+CHOICES = {
+    "distribution": ("normal", "uniform", "near_one", "integers"),
+    "broadcast": ("none", "row", "column", "scalar"),
+}
+BLOCK_POWER_OF_TWO = True
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    shapes = {"none": case.shape, "row": case.shape[-1:], "column": (*case.shape[:-1], 1), "scalar": ()}
+    return random_tensor(case), random_tensor(case, shapes[case.options["broadcast"]])
+
+
+def reference(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x + y
+
+
+@triton.jit
+def _add(
+    out: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    length: tl.tensor,
+    WIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+    OUT_STRIDES: tl.constexpr,
+    X_STRIDES: tl.constexpr,
+    Y_STRIDES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = block_indices(BLOCK, WIDE)
+    left = tl.load(x + offsets(index, SIZES, X_STRIDES), index < length)
+    right = tl.load(y + offsets(index, SIZES, Y_STRIDES), index < length)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), left + right, index < length)
+
+
+def kernel(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, *, block: int, **launch: Any) -> None:
+    path = walk(out, x.expand_as(out), y.expand_as(out))
+    _add[(triton.cdiv(out.numel(), block),)](out, x, y, *path, block, **launch)

@@ -1,0 +1,128 @@
+"""A times B transposed, over one or two batch dimensions. float32 is TF32 only on request."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.dot import dot_settings, fitted, hold, matrix, product, strides_4d
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.strided import is_wide, widened
+
+RANKS = (3, 4)
+# The shape is A's. B has as many rows unless `b_rows` says otherwise.
+OPTIONS = {"distribution": "normal", "b_rows": 0, "precision": "full"}
+CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers"), "precision": ("full", "tf32")}
+BLOCK_POWER_OF_TWO = True
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    *batch, rows, width = case.shape
+    return random_tensor(case), random_tensor(case, (*batch, case.options["b_rows"] or rows, width))
+
+
+@contextmanager
+def context(case: Any) -> Iterator[None]:
+    """One switch for the kernel and for cuBLAS, so that they are compared at the same precision."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if case.options["precision"] == "tf32" else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b.mT
+
+
+def flops(a: torch.Tensor, b: torch.Tensor) -> int:
+    return 2 * a.numel() * b.shape[-2]
+
+
+@triton.jit
+def _strip(
+    out: tl.tuple,
+    a: tl.tuple,
+    b: tl.tensor,
+    b_strides: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> tl.tensor:
+    """Holds some rows of A, and streams B's rows from `first` to `last` past them."""
+    out_rows, rows_exist, out_stride = out
+    held, trusted = hold(a, K, BLOCK_K, METHOD), tl.full((), 1, tl.int1)
+    for start in range(first, last, BLOCK_N):
+        columns = start + tl.arange(0, BLOCK_N)
+        b_rows = (b + columns * b_strides[2], columns < last, b_strides[3])
+        tile, fits = product(held, a, b_rows, K, BLOCK_K, METHOD)
+        trusted &= fits
+        # The output is several times the inputs. Evicting it first keeps B in the L2 for the other strips.
+        inside = rows_exist[:, None] & (columns < last)[None, :]
+        tl.store(
+            out_rows[:, None] + columns[None, :] * out_stride, tile, inside, eviction_policy="evict_first"
+        )
+    return trusted
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _batch_matmul(
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    out_strides: tl.tuple,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    heads: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPAN: tl.constexpr,
+    METHOD: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    # One grid dimension, because the others end at 65,535.
+    program = widened(tl.program_id(0), WIDE)
+    across, down = tl.cdiv(N, SPAN), tl.cdiv(M, BLOCK_M)
+    batch, first = program // across // down, program % across * SPAN
+    rows, last = program // across % down * BLOCK_M + tl.arange(0, BLOCK_M), tl.minimum(first + SPAN, N)
+    out_rows = (matrix(out, out_strides, batch, heads) + rows * out_strides[2], rows < M, out_strides[3])
+    a_rows = (matrix(a, a_strides, batch, heads) + rows * a_strides[2], rows < M, a_strides[3])
+    b = matrix(b, b_strides, batch, heads)
+    trusted = _strip(out_rows, a_rows, b, b_strides, first, last, K, BLOCK_N, BLOCK_K, METHOD)
+    if METHOD == "split":  # noqa: SIM102  decided at compile time, unlike the next
+        if not trusted:
+            tl.debug_barrier()  # other threads store the same addresses this time
+            _strip(out_rows, a_rows, b, b_strides, first, last, K, BLOCK_N, BLOCK_K, "plain")
+
+
+def kernel(
+    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, block: Any, span: int = 512, **launch: Any
+) -> None:
+    """`block` is an output tile, or the side of a square one. One program covers `span` columns with them."""
+    settings = dot_settings(a, b)
+    rows, columns = a.shape[-2], b.shape[-2]
+    height, width = (block, block) if isinstance(block, int) else block
+    height, width = fitted(height, rows), fitted(width, columns)
+    span = triton.cdiv(min(span, max(columns, 1)), width) * width
+    programs = math.prod(a.shape[:-2]) * triton.cdiv(rows, height) * triton.cdiv(columns, span)
+    _batch_matmul[(programs,)](
+        *(out, a, b, strides_4d(out), strides_4d(a), strides_4d(b), a.shape[-3], rows, columns),
+        BLOCK_M=height,
+        BLOCK_N=width,
+        SPAN=span,
+        WIDE=is_wide(out, a, b),
+        **settings,
+        **launch,
+    )

@@ -1,0 +1,188 @@
+"""A times B transposed, only where a block mask is set. The output is batch x set blocks x size x size."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.block_mask import BlockMask, cover, scattered, windowed
+from kernelgrid.parts.dot import dot_settings, hold, matrix, product, strides_4d
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.strided import is_wide, widened
+
+RANKS = (3, 4)
+# `windowed` uses `window` and `summary`, in blocks. `scattered` uses `density` and `patches`.
+OPTIONS = {
+    "distribution": "normal",
+    "block_size": 16,
+    "pattern": "windowed",
+    "window": 4,
+    "summary": 1,
+    "density": 0.25,
+    "patches": 8,
+}
+CHOICES = {
+    "distribution": ("normal", "uniform", "near_one", "integers"),
+    "pattern": ("windowed", "scattered", "causal"),
+}
+BLOCK_POWER_OF_TWO = True
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor, BlockMask]:
+    options = case.options
+    side = triton.cdiv(case.shape[-2], options["block_size"])
+    if options["pattern"] == "windowed":
+        mask = windowed(side, side, options["window"], options["summary"])
+    elif options["pattern"] == "scattered":
+        mask = scattered(side, side, options["density"], options["patches"])
+    else:
+        mask = np.tri(side, dtype=bool)
+    return random_tensor(case), random_tensor(case), BlockMask(mask, options["block_size"], case.device)
+
+
+def _padded(x: torch.Tensor, size: int) -> torch.Tensor:
+    missing = -x.shape[-2] % size
+    return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x
+
+
+def reference(a: torch.Tensor, b: torch.Tensor, blocks: BlockMask) -> torch.Tensor:
+    size = blocks.size
+    dense = _padded(a, size) @ _padded(b, size).mT
+    tiled = dense.reshape(*dense.shape[:-2], dense.shape[-2] // size, size, dense.shape[-1] // size, size)
+    return tiled.transpose(-3, -2)[..., blocks.rows, blocks.columns, :, :].contiguous()
+
+
+def flops(a: torch.Tensor, b: torch.Tensor, blocks: BlockMask) -> int:
+    return 2 * math.prod(a.shape[:-2]) * len(blocks.rows) * blocks.size**2 * a.shape[-1]
+
+
+@triton.jit
+def _strip(
+    out: tl.tensor,
+    a: tl.tuple,
+    b: tl.tuple,
+    tiles: tl.tuple,
+    SIZE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    METHOD: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """Holds HEIGHT block rows of A, and gathers the rows of B that they need, WIDTH blocks at a time."""
+    b_matrix, b_strides, N = b
+    count, columns, slots = tiles
+    lanes = tl.arange(0, WIDTH * SIZE)
+    held, trusted = hold(a, K, BLOCK_K, METHOD), tl.full((), 1, tl.int1)
+    for index in range(count):
+        rows = widened(tl.load(columns + index * WIDTH + lanes // SIZE), WIDE) * SIZE + lanes % SIZE
+        tile, fits = product(
+            held, a, (b_matrix + rows * b_strides[2], rows < N, b_strides[3]), K, BLOCK_K, METHOD
+        )
+        trusted &= fits
+        # One block per row, so that a warp stores one unbroken run of memory.
+        tile = tile.to(out.dtype.element_ty).reshape(HEIGHT, SIZE, WIDTH, SIZE)
+        tile = tile.permute(0, 2, 1, 3).reshape(HEIGHT * WIDTH, SIZE * SIZE)
+        slot = widened(tl.load(slots + index * HEIGHT * WIDTH + tl.arange(0, HEIGHT * WIDTH)), WIDE)[:, None]
+        tl.store(out + slot * SIZE * SIZE + tl.arange(0, SIZE * SIZE)[None, :], tile, slot >= 0)
+    return trusted
+
+
+@triton.jit(do_not_specialize=["heads", "set_blocks", "most_tiles"])
+def _block_sparse_matmul(
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    counts: tl.tensor,
+    columns: tl.tensor,
+    slots: tl.tensor,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    heads: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    set_blocks: tl.tensor,
+    most_tiles: tl.tensor,
+    SIZE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    METHOD: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    program, groups = widened(tl.program_id(0), WIDE), tl.cdiv(M, HEIGHT * SIZE)
+    batch, group = program // groups, program % groups
+    rows = group * HEIGHT * SIZE + tl.arange(0, HEIGHT * SIZE)
+    out += batch * set_blocks * SIZE * SIZE
+    a_rows = (matrix(a, a_strides, batch, heads) + rows * a_strides[2], rows < M, a_strides[3])
+    b_rows = (matrix(b, b_strides, batch, heads), b_strides, N)
+    first = group * most_tiles * WIDTH
+    tiles = (tl.load(counts + group), columns + first, slots + first * HEIGHT)
+    trusted = _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, WIDTH, K, BLOCK_K, METHOD, WIDE)
+    if METHOD == "split":  # noqa: SIM102  decided at compile time, unlike the next
+        if not trusted:
+            tl.debug_barrier()  # other threads store the same addresses this time
+            _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, WIDTH, K, BLOCK_K, "plain", WIDE)
+
+
+def kernel(
+    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, blocks: BlockMask, *, block: Any, **launch: Any
+) -> None:
+    """`block` is the tile that one product computes, or the side of a square one."""
+    settings, size = dot_settings(a, b), blocks.size
+    if size & (size - 1) or not out.is_contiguous():
+        raise ValueError("needs a contiguous output, and a mask whose block size is a power of two")
+    if blocks.mask.shape != (triton.cdiv(a.shape[-2], size), triton.cdiv(b.shape[-2], size)):
+        raise ValueError(f"a mask of {blocks.mask.shape} blocks does not fit {a.shape} and {b.shape}")
+    height, width = (
+        max(side, size, 16) // size for side in ((block, block) if isinstance(block, int) else block)
+    )
+    tiles = blocks.tiles(height, width)
+    if out.numel():
+        _block_sparse_matmul[(math.prod(a.shape[:-2]) * len(tiles.counts),)](
+            *(out, a, b, *tiles, strides_4d(a), strides_4d(b), a.shape[-3], a.shape[-2], b.shape[-2]),
+            *(len(blocks.rows), tiles.columns.shape[1], size, height, width),
+            WIDE=is_wide(out, a, b),
+            **settings,
+            **launch,
+        )
+
+
+def peers(a: torch.Tensor, b: torch.Tensor, blocks: BlockMask) -> dict[str, Callable[..., Any]]:
+    """Each leaves its result in its own layout: packing it is not charged to them."""
+    size = blocks.size
+    spans = [
+        (slice(each.top * size, each.bottom * size), slice(each.left * size, each.right * size))
+        for each in cover(blocks.mask)
+    ]
+    found: dict[str, Callable[..., Any]] = {
+        "dense": lambda a, b, _: a @ b.mT,
+        "split": lambda a, b, _: [a[..., rows, :] @ b[..., columns, :].mT for rows, columns in spans],
+    }
+    if a.is_cuda and size >= 16 and a.shape[-2] % size == b.shape[-2] % size == 0:
+        with suppress(ImportError):
+            found["bsr"] = _bsr_product(a, b, blocks)
+    return found
+
+
+def _bsr_product(a: torch.Tensor, b: torch.Tensor, blocks: BlockMask) -> Callable[..., Any]:
+    from torch.sparse._triton_ops import sampled_addmm
+
+    batch = a.shape[:-2]
+    starts = torch.tensor([0, *blocks.mask.sum(1).cumsum()], device=a.device)
+    out = torch.sparse_bsr_tensor(
+        starts.repeat(*batch, 1),
+        blocks.columns.repeat(*batch, 1),
+        a.new_zeros(*batch, len(blocks.rows), blocks.size, blocks.size),
+        (*batch, a.shape[-2], b.shape[-2]),
+        check_invariants=False,
+    )
+    # Into its own pattern, which saves it a copy of the values.
+    return lambda a, b, _: sampled_addmm(out, a, b.mT, beta=0.0, out=out).values()

@@ -1,0 +1,42 @@
+"""The logistic function, read in place from a tensor with any strides."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.strided import block_indices, offsets, walk
+
+OPTIONS = {"distribution": "normal"}
+CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
+BLOCK_POWER_OF_TWO = True
+
+
+def inputs(case: Any) -> tuple[torch.Tensor]:
+    return (random_tensor(case),)
+
+
+def reference(x: torch.Tensor) -> torch.Tensor:
+    return torch.sigmoid(x)
+
+
+@triton.jit
+def _sigmoid(
+    out: tl.tensor,
+    x: tl.tensor,
+    length: tl.tensor,
+    WIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+    OUT_STRIDES: tl.constexpr,
+    X_STRIDES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = block_indices(BLOCK, WIDE)
+    values = tl.load(x + offsets(index, SIZES, X_STRIDES), index < length)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), tl.sigmoid(values.to(tl.float32)), index < length)
+
+
+def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
+    _sigmoid[(triton.cdiv(out.numel(), block),)](out, x, *walk(out, x), block, **launch)

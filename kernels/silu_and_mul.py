@@ -1,0 +1,58 @@
+"""SwiGLU's activation: m x n in, m x n/2 out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.gated import halves, load_gated
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.strided import block_indices, offsets, walk
+
+OPTIONS = {"distribution": "normal"}
+CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
+BLOCK_POWER_OF_TWO = True
+
+
+def inputs(case: Any) -> tuple[torch.Tensor]:
+    return (random_tensor(case),)
+
+
+def reference(x: torch.Tensor) -> torch.Tensor:
+    gate, up = halves(x)
+    return torch.nn.functional.silu(gate) * up
+
+
+@triton.jit
+def _silu_and_mul(
+    out: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    length: tl.tensor,
+    WIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+    OUT_STRIDES: tl.constexpr,
+    X_STRIDES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = block_indices(BLOCK, WIDE)
+    source = offsets(index, SIZES, X_STRIDES)
+    result = load_gated(gate + source, up + source, index < length)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, index < length)
+
+
+def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
+    gate, up = halves(x)
+    _silu_and_mul[(triton.cdiv(out.numel(), block),)](out, gate, up, *walk(out, gate), block, **launch)
+
+
+def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
+    try:
+        from liger_kernel.ops.swiglu import swiglu_forward
+    except ImportError:
+        return {}
+    # Liger wants two contiguous tensors. It gets them for free, outside the timing.
+    gate, up = (half.contiguous() for half in halves(x))
+    return {"liger": lambda _: swiglu_forward(gate, up)}

@@ -1,0 +1,26 @@
+"""Gather the plan's cell files into the tables of measurements, checks, launches and ceilings."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import _library  # noqa: F401
+
+from kernelgrid.spec import Plan
+from kernelgrid.store import StoreError
+from kernelgrid.tables.aggregate import aggregate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", required=True, help="a plan under results/.plans/")
+    parser.add_argument("--results", type=Path, default=Path("results"))
+    arguments = parser.parse_args()
+    try:
+        aggregate(Plan.read(arguments.plan), arguments.results)
+    except (StoreError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

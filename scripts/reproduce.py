@@ -1,0 +1,46 @@
+"""Run one stored cell again in this process, on today's code, and print its verdict. Stores no result."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+import _library  # noqa: F401
+
+from kernelgrid.schema import FAILING
+from kernelgrid.spec import Cell, Plan
+from kernelgrid.store import StoreError, read_table
+from kernelgrid.tables.verdicts import judge
+from kernelgrid.worker.server import import_libraries
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cell", help="a file under results/cells/")
+    parser.add_argument("--plan", help="take the config's tolerances from this plan")
+    arguments = parser.parse_args()
+    try:
+        cell = Cell.from_dict(json.loads(read_table(arguments.cell)["spec_json"][0].as_py()))
+        tolerances = Plan.read(arguments.plan).tolerances if arguments.plan else ()
+    except KeyError:
+        sys.exit(f"Error: {arguments.cell} is not the file of one cell")
+    except (StoreError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+    import_libraries(cell.environment)
+    from kernelgrid.worker.tasks import perform
+
+    print(cell.case.kernel, cell.case.label, cell.tuning_label, flush=True)
+    row: dict[str, Any] = cell.columns()
+    perform(cell.environment, "cell", cell, 1, row.update)
+    if "problem" in row:
+        sys.exit(f"Error: {row['problem']}")
+    for each in row.get("times", []):
+        print(f"  {each['provider']}: {each['time_us']:.2f} us ({each['timer']})")
+    status, reason = judge(row, tolerances)
+    print(f"{status}: {reason}" if reason else status)
+    sys.exit(status in FAILING)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Give each cell of the plan its verdict, from the stored error statistics."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import _library
+
+from kernelgrid.spec import Plan
+from kernelgrid.store import StoreError, read_table, write_csv, write_table
+from kernelgrid.tables.validate import as_typed, validate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", required=True, help="a plan under results/.plans/")
+    parser.add_argument("--results", type=Path, default=Path("results"))
+    arguments = parser.parse_args()
+    reproduce = [as_typed(sys.executable), as_typed(f"{_library.SCRIPTS}/reproduce.py")]
+    try:
+        plan = Plan.read(arguments.plan)
+        reproduce += ["--plan", arguments.plan] if plan.tolerances else []
+        table = validate(plan, read_table(arguments.results / "checks.parquet"), reproduce)
+        write_table(table, arguments.results / "validation.parquet")
+        write_csv(table, arguments.results / "validation.csv")
+    except (StoreError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Serve the jobs of one plan. measure.py starts this when no worker is there."""
+
+import argparse
+import socket
+
+import _library  # noqa: F401
+
+from kernelgrid.spec import Plan
+from kernelgrid.worker.server import serve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", required=True)
+    parser.add_argument("--address", required=True, help="the socket's path")
+    parser.add_argument("--listener", type=int, required=True, help="the listening socket's descriptor")
+    arguments = parser.parse_args()
+    serve(Plan.read(arguments.plan), socket.socket(fileno=arguments.listener), arguments.address)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""How large an error each element of an output may have. docs/method.md gives the reasoning."""
+
+from dataclasses import dataclass
+
+import torch
+
+# A float32 kernel may spend this many roundings on one element, or this many times its sensitivity.
+_ROUNDINGS = 16
+# Eager's unexplained errors excuse others within this many powers of two of the same magnitude.
+_NEIGHBOURHOOD = 6
+# A step in the reference, such as a threshold, is not sensitivity to rounding.
+_MOST_CANCELLATION = 4096
+_SAMPLE = 1 << 16
+_RMS_OF_ROUNDING = 12**-0.5
+
+
+@dataclass(frozen=True)
+class Target:
+    """One output's flat truth, and the yardsticks for errors against it."""
+
+    truth: torch.Tensor
+    allowance: torch.Tensor
+    rounding_norm: float  # the norm, in allowances, of errors that rounding alone would make
+
+
+def working_epsilon(dtypes: list[torch.dtype]) -> float:
+    """Kernels compute in float32, unless they produce float64."""
+    return torch.finfo(torch.float64 if torch.float64 in dtypes else torch.float32).eps
+
+
+def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The spacing of `dtype` at each of the float64 values."""
+    info = torch.finfo(dtype)
+    magnitude = values.abs().nan_to_num_(0, 0).clamp_(min=info.smallest_normal)
+    return magnitude.view(torch.int64).bitwise_and_(0x7FF << 52).view(torch.float64).mul_(info.eps)
+
+
+def target_for(truth: torch.Tensor, sensitivity: torch.Tensor, eager: torch.Tensor, epsilon: float) -> Target:
+    """All three tensors are flat."""
+    if not eager.is_floating_point() or not eager.numel():
+        # A quarter, so that an integer that is off by one is over the default limit of two allowances.
+        allowance = (eager.double() - truth.double()).abs_().clamp_(min=0.25)
+        return Target(truth, allowance, 0.0)
+
+    truth = _overflowed(truth.double(), eager.dtype)
+    spacing = ulp(truth, eager.dtype)
+    own_rounding = truth.abs().nan_to_num_(0, 0).mul_(epsilon)
+    most = _MOST_CANCELLATION * own_rounding.max().item()
+    noise = torch.fmax(own_rounding, sensitivity.clamp(max=most).sub_(own_rounding), out=own_rounding)
+    eager_error = (eager.double() - truth).abs_().nan_to_num_(0, 0)
+
+    allowance = torch.maximum(spacing, noise * _noise_factor(eager_error, spacing, noise))
+    _excuse_what_eager_misses(allowance, eager_error, truth)
+    rounding = torch.maximum(spacing, noise.mul_(_ROUNDINGS), out=spacing).div_(allowance)
+    return Target(truth, allowance, _RMS_OF_ROUNDING * torch.linalg.vector_norm(rounding).item())
+
+
+def _overflowed(truth: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Beyond the type's range the right answer is an infinity, or its largest value if it has none."""
+    if dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
+        return truth.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    rounded = truth.to(dtype).double()
+    return torch.where(rounded.isinf(), rounded, truth)
+
+
+def _noise_factor(eager_error: torch.Tensor, spacing: torch.Tensor, noise: torch.Tensor) -> float:
+    """Rises where eager itself rounds more than float32 does: long sums, half-precision steps, TF32."""
+    ratio = torch.sub(eager_error, spacing, alpha=0.5).clamp_(min=0).div_(noise).nan_to_num_(0, 0)
+    sample = ratio[:: len(ratio) // _SAMPLE | 1]  # an odd step does not fall into one column
+    usual = torch.quantile(sample, 0.9).item()
+    return max(_ROUNDINGS, min(_ROUNDINGS * usual, 1.5 * ratio.max().item()))
+
+
+def _excuse_what_eager_misses(
+    allowance: torch.Tensor, eager_error: torch.Tensor, truth: torch.Tensor
+) -> None:
+    """A formula that cancels inside, such as 1 + erf(x), is poor on a whole range of values."""
+    missed = (eager_error > allowance).nonzero()[:, 0]
+    if not len(missed):
+        return
+    binade = truth.abs().view(torch.int64).bitwise_right_shift_(52)
+    worst = truth.new_zeros(2048).scatter_reduce_(0, binade[missed], eager_error[missed], "amax")
+    nearby = torch.nn.functional.max_pool1d(worst[None], 2 * _NEIGHBOURHOOD + 1, 1, _NEIGHBOURHOOD)[0]
+    torch.maximum(allowance, nearby[binade], out=allowance)

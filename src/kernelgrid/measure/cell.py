@@ -1,0 +1,168 @@
+"""One cell from start to end: check, time, check again."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelgrid.measure import interpreter, kernel_file
+from kernelgrid.measure.bench import Bench, StrayWrite, output_layouts
+from kernelgrid.measure.builds import watch_builds
+from kernelgrid.measure.device import Device
+from kernelgrid.measure.failures import classify
+from kernelgrid.measure.operator import Operator
+from kernelgrid.measure.providers import baselines, work
+from kernelgrid.measure.sampling import host_times_us
+from kernelgrid.measure.tensors import Inputs, copy_of, map_tensors, tensors_in
+from kernelgrid.measure.timing import time_providers
+from kernelgrid.measure.trial import Trial, prepare_trial
+from kernelgrid.spec import Cell, digest, to_json
+
+# Takes fields of the kernel's row as soon as they are known, so that a crash loses none of them.
+Report = Callable[..., None]
+
+
+@dataclass
+class Session:
+    """What one process keeps from cell to cell."""
+
+    device: Device
+    own_processes: int = 1
+    baselines: bool = True  # without them, only the kernel is timed
+    profiled: bool = False  # launches are slower from then on, so host times must come from another process
+    tainted: bool = False  # the process must serve no further cell
+    case_key: str = ""
+    trials: list[Trial] = field(default_factory=list)
+
+    def turn_to(self, cell: Cell) -> None:
+        """The cells of one case share their inputs and truth; only the latest case is kept."""
+        if self.case_key != (key := digest([cell.case, cell.source.digest, cell.seed])):
+            self.case_key, self.trials = key, []
+            if self.device.reserved_bytes() > 2 << 30:
+                self.device.release_memory()
+
+
+def open_operator(cell: Cell) -> Operator:
+    file = kernel_file.load(cell.source.path)
+    return Operator(file, file.case(cell.case, cell.environment.device))
+
+
+def draw(operator: Operator, seed: int) -> Inputs:
+    inputs = map_tensors(torch.Tensor.detach, operator.draw_inputs(seed))
+    return operator.with_upstream(inputs)
+
+
+def measure_cell(session: Session, cell: Cell, report: Report) -> None:
+    """Reports the kernel row's fields, with each provider's row under `times`. A failure is an outcome."""
+    stage = ""
+
+    def enter(name: str) -> None:
+        nonlocal stage
+        report(stage=(stage := name))
+
+    try:
+        if session.device.type == "cpu" and (reason := interpreter.unusable(cell.case.dtype)):
+            report(outcome="skipped", reason=reason)
+            return
+        enter("importing the kernel file")
+        operator = open_operator(cell)
+        report(tolerance_json=to_json(operator.file.optional("TOLERANCE", {})))
+        with operator.file.running(operator.case):
+            _check_and_time(session, cell, operator, enter, report)
+        report(outcome="measured", reason="")
+    except (Exception, SystemExit) as error:
+        traceback.print_exception(error, file=sys.stderr)
+        outcome, reason = classify(error, stage, cell.source.files)
+        report(outcome=outcome, reason=reason)
+        session.tainted = isinstance(error, StrayWrite | torch.OutOfMemoryError) or not _alive(session.device)
+
+
+def _alive(device: Device) -> bool:
+    try:
+        device.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _check_and_time(
+    session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None], report: Report
+) -> None:
+    device = session.device
+    session.turn_to(cell)
+    for seed in range(cell.seed + len(session.trials), cell.seed + 2):
+        enter("inputs()")
+        inputs = draw(operator, seed)
+        enter("the reference")
+        session.trials.append(prepare_trial(operator, inputs))
+    first, fresh = session.trials
+
+    enter("the first check")
+    bench = Bench(operator, cell.tuning)
+    with watch_builds(device.code_format, report):
+        checks = bench.check(first, "first", device.synchronize)
+    report(checks=checks)
+
+    enter("timing")
+    amount = work(operator, bench.inputs, [each.eager for each in first.expected[: first.returned or None]])
+    rows, notes = _time(session, cell, bench, amount["bytes"]) if device.timers else (_interpret(bench), [])
+    report(times=[row | amount for row in rows], notes="; ".join(notes))
+    bench.check_bands()
+
+    enter("the check after timing")
+    report(checks=checks + bench.check(fresh, "repeat", device.synchronize))
+
+
+def _interpret(bench: Bench) -> list[dict[str, Any]]:
+    bench.restore()
+    start = time.perf_counter()
+    bench.kernel(*bench.inputs)
+    elapsed_us = 1e6 * (time.perf_counter() - start)
+    return [{"provider": "kernel", "timer": "interpreter", "time_us": elapsed_us, "samples_us": [elapsed_us]}]
+
+
+def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[dict[str, Any]], list[str]]:
+    others, notes = (
+        baselines(bench.operator, session.case_key, bench.inputs, moved) if session.baselines else ({}, [])
+    )
+    calls = {"kernel": partial(bench.kernel, *bench.inputs)} | others
+    calls["kernel"]()
+    host_us = {} if session.profiled else host_times_us(session.device, calls, bench.restore)
+    session.profiled |= cell.timing.timer == "cupti"
+    buffers = [each.body for each in bench.buffers.values()]
+    restore = bench.restore if bench.writable else None
+    rows, more = time_providers(session.device, calls, buffers, cell.timing, restore, session.own_processes)
+    return [row | {"host_us": host_us.get(row["provider"])} for row in rows], notes + more
+
+
+def bare_kernel(
+    operator: Operator, cell: Cell, inputs: Inputs
+) -> tuple[Callable[[], Any], list[torch.Tensor]]:
+    """The kernel as a call without guards, and tensors like its results."""
+    results = tensors_in(operator.reference(*copy_of(inputs)))
+    out = [torch.empty_like(each, device=operator.case.device) for each in output_layouts(inputs, results)]
+    return partial(operator.kernel(cell.tuning, out if operator.file.takes_out else None), *inputs), results
+
+
+def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
+    """For a cell that a profiled process has checked and timed: reports `host_us` per provider."""
+    session.turn_to(cell)
+    operator = open_operator(cell)
+    with operator.file.running(operator.case):
+        inputs = draw(operator, cell.seed)
+        kernel, results = bare_kernel(operator, cell, inputs)
+        writable = tensors_in([inputs[index] for index in operator.in_place(inputs)])
+        originals = copy_of(writable)
+
+        def restore() -> None:
+            for tensor, original in zip(writable, originals, strict=True):
+                tensor.copy_(original)
+
+        kernel()
+        others, _ = baselines(operator, session.case_key, inputs, work(operator, inputs, results)["bytes"])
+        report(host_us=host_times_us(session.device, {"kernel": kernel} | others, restore))

@@ -1,0 +1,137 @@
+"""What depends on the vendor. Another backend is a subclass here, and a line in `open_device`."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Health:
+    sm_clock_mhz: int | None = None
+    throttled: bool = False
+    processes: int = 0  # with a context on the device, ours included
+
+
+class Device:
+    """An accelerator, as far as torch's device-neutral API describes it."""
+
+    timers: tuple[str, ...] = ("do_bench",)  # from the best to the last resort
+    code_format = ""  # the key of a compiled Triton kernel's `asm` that people read
+    pins_l2_lines = False  # whether a load's eviction hint can outlast the L2 flush
+
+    def __init__(self, type: str) -> None:
+        self.type = type
+        self.api: Any = torch.get_device_module(type)
+
+    @cached_property
+    def properties(self) -> Any:
+        return self.api.get_device_properties(0)
+
+    def name(self) -> str:
+        return self.properties.name
+
+    def identity(self) -> str:
+        """The same in every process on this machine, however the devices are numbered there."""
+        return str(getattr(self.properties, "uuid", self.type))
+
+    def driver(self) -> str:
+        return ""
+
+    def l2_bytes(self) -> int:
+        return getattr(self.properties, "L2_cache_size", 0)
+
+    def peak_bandwidth_gbps(self) -> float | None:
+        return None
+
+    def health(self) -> Health:
+        return Health()
+
+    def unpin_l2(self) -> None:
+        """Let go of every cache line that earlier work asked the L2 to keep."""
+
+    def synchronize(self) -> None:
+        self.api.synchronize()
+
+    def reserved_bytes(self) -> int:
+        return self.api.memory_reserved()
+
+    def release_memory(self) -> None:
+        self.api.empty_cache()
+
+
+class Interpreter(Device):
+    timers = ()
+
+    def name(self) -> str:
+        return ""
+
+    def reserved_bytes(self) -> int:
+        return 0
+
+    def release_memory(self) -> None:
+        pass
+
+
+class Rocm(Device):
+    timers = ("cupti", "cuda_graph", "do_bench")  # torch maps the first two to ROCm's own tracer and graphs
+    code_format = "amdgcn"
+
+    def driver(self) -> str:
+        return f"HIP {torch.version.hip}"
+
+    def l2_bytes(self) -> int:
+        return max(super().l2_bytes(), 256 << 20)  # the Infinity Cache behind the L2 is not reported
+
+
+class Cuda(Device):
+    timers = ("cupti", "cuda_graph", "do_bench")
+    code_format = "ptx"
+    # NVML's clock event reasons: power cap, hardware slowdown, both thermal limits, power brake.
+    _THROTTLING = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
+
+    def __init__(self, type: str) -> None:
+        super().__init__(type)
+        self.pins_l2_lines = self.properties.major >= 8
+
+    def _ask_nvml(self, query: str, *arguments: Any, default: Any) -> Any:
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            if query.startswith("Device"):
+                arguments = (pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.identity()}"), *arguments)
+            return getattr(pynvml, f"nvml{query}")(*arguments)
+        except pynvml.NVMLError:  # containers and MIG slices refuse some queries
+            return default
+
+    def driver(self) -> str:
+        return self._ask_nvml("SystemGetDriverVersion", default="")
+
+    def peak_bandwidth_gbps(self) -> float:
+        transfers_per_s = 2 * 1e3 * self.properties.memory_clock_rate  # double data rate; the clock is in kHz
+        return transfers_per_s * self.properties.memory_bus_width / 8 / 1e9
+
+    def health(self) -> Health:
+        reasons = self._ask_nvml("DeviceGetCurrentClocksThrottleReasons", default=0)
+        return Health(
+            sm_clock_mhz=self._ask_nvml("DeviceGetClockInfo", 1, default=None),
+            throttled=bool(reasons & self._THROTTLING),
+            processes=len(self._ask_nvml("DeviceGetComputeRunningProcesses", default=[])),
+        )
+
+    def unpin_l2(self) -> None:
+        if self.pins_l2_lines:
+            ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache()
+
+
+def open_device(type: str) -> Device:
+    if type == "cpu":
+        return Interpreter(type)
+    if not torch.get_device_module(type).is_available():
+        raise RuntimeError(f"torch {torch.__version__} finds no {type} device")
+    if type == "cuda":
+        return Rocm(type) if torch.version.hip else Cuda(type)
+    return Device(type)

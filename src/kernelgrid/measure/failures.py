@@ -1,0 +1,48 @@
+"""An exception as a row's outcome and its one-sentence reason."""
+
+import re
+import traceback
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from kernelgrid.measure.bench import KernelFault
+from kernelgrid.measure.operator import FileError
+
+_BEYOND_THE_HARDWARE = re.compile(
+    "not supported in this architecture|register allocation failed|insufficient registers"
+    "|too many resources requested|exceeds triton maximum tensor numel",
+    re.IGNORECASE,
+)
+
+
+def describe(error: BaseException) -> str:
+    """The innermost cause on one line: Triton wraps it in pages of source."""
+    while error.__cause__ is not None and type(error).__module__.startswith(("triton", "torch")):
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    first = next(iter(message.strip().splitlines()), "")
+    return f"{type(error).__name__}: {first[:300]}".removesuffix(": ")
+
+
+def classify(error: BaseException, stage: str, own_files: Collection[str]) -> tuple[str, str]:
+    if isinstance(error, KernelFault):
+        return "wrong", str(error) if stage == "the first check" else f"{error} (in {stage})"
+    if isinstance(error, FileError):
+        return "error", str(error)
+    if isinstance(error, SystemExit):
+        return "error", f"called exit({error.code!r}) in {stage}"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return "error", f"out of memory in {stage}: {describe(error)}"
+    if isinstance(error, OutOfResources) or _BEYOND_THE_HARDWARE.search(describe(error)):
+        return "skipped", f"the hardware cannot hold this tuning: {describe(error)}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename in own_files]
+    place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    deliberate = (frames[-1].line or "").startswith(("raise", "assert")) and bool(own)
+    by_the_framework = any(part in ("triton", "torch") for part in Path(frames[-1].filename).parts)
+    if stage == "the first check" and deliberate and not by_the_framework:
+        return "refused", f"the kernel raised {describe(error)}{place}"
+    return "error", f"{describe(error)}{place}, in {stage}"

@@ -1,0 +1,63 @@
+"""A cell's providers, timed in turn, as rows of `schema.TIMES`."""
+
+import statistics
+from typing import Any
+
+import torch
+
+from kernelgrid.measure.device import Device
+from kernelgrid.measure.flush import Flush
+from kernelgrid.measure.sampling import is_tight, median_interval, sample_until_tight
+from kernelgrid.measure.timers import TIMERS, Call, TimerFailed
+from kernelgrid.spec import Timing
+
+
+def time_providers(
+    device: Device,
+    calls: dict[str, Call],
+    buffers: list[torch.Tensor],
+    timing: Timing,
+    restore: Call | None = None,
+    own_processes: int = 1,
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """One row per provider, and notes. `buffers` is the memory that the calls read and write."""
+    flush = Flush(device, buffers, cold=timing.cache == "cold")
+    flush()
+    notes: list[str] = []
+    first = device.timers.index(timing.timer) if timing.timer in device.timers else 0
+    for timer in device.timers[first:]:
+        try:
+            samples, readings = sample_until_tight(TIMERS[timer](device, calls, flush, restore), timing)
+            break
+        except TimerFailed as failure:
+            notes.append(f"{timer} failed: {failure}")
+    else:
+        raise TimerFailed("; ".join(notes))
+
+    shared_flags = {
+        "throttled": any(each.throttled for each in readings),
+        "shared_gpu": any(each.processes > own_processes for each in readings),
+        "timer_fallback": timer != timing.timer,
+    }
+    clocks = [each.sm_clock_mhz for each in readings if each.sm_clock_mhz]
+    rows = []
+    for name, values in samples.items():
+        if not values:
+            notes.append(f"{name} gave the device no work, so it has no time")
+            continue
+        flags = {"noisy": not is_tight(values, timing.precision)} | shared_flags
+        low, high = median_interval(values)
+        rows.append(
+            {
+                "provider": name,
+                "timer": timer,
+                "cache": "cold" if timer == "do_bench" else timing.cache,
+                "time_us": statistics.median(values),
+                "time_low_us": low,
+                "time_high_us": high,
+                "samples_us": values,
+                "sm_clock_mhz": min(clocks, default=None),
+                "flags": " ".join(flag for flag, raised in flags.items() if raised),
+            }
+        )
+    return rows, notes

@@ -1,0 +1,61 @@
+"""One set of input values, and what a kernel must make of them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kernelgrid.measure.accuracy import Expected, expect, flat
+from kernelgrid.measure.allowance import target_for, working_epsilon
+from kernelgrid.measure.operator import FileError, Operator
+from kernelgrid.measure.tensors import Inputs, bits, copy_of, tensors_in
+from kernelgrid.measure.truth import truth_and_sensitivity
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Inputs  # never handed to a kernel: it gets guarded copies
+    returned: int  # how many of `expected` the reference returns
+    updated: list[int]  # the inputs that the reference updates in place; their tensors follow in `expected`
+    expected: list[Expected]
+
+
+def prepare_trial(operator: Operator, inputs: Inputs) -> Trial:
+    names = operator.input_names(inputs)
+    after = copy_of(inputs)
+    returned = [each.detach() for each in tensors_in(operator.reference(*after))]
+    updated = [index for index in range(len(inputs)) if not _same_values(inputs[index], after[index])]
+    if undeclared := [names[index] for index in updated if index not in operator.in_place(inputs)]:
+        raise FileError(
+            f"the reference changes its input {undeclared[0]}; declare IN_PLACE = {tuple(undeclared)}"
+        )
+    if not returned and not updated:
+        raise FileError("the reference returns no tensor and changes no input")
+
+    def outputs(arguments: Inputs) -> list[torch.Tensor]:
+        results = tensors_in(operator.reference(*arguments))
+        return [each.detach() for each in results + tensors_in([arguments[index] for index in updated])]
+
+    eagers = returned + tensors_in([after[index] for index in updated])
+    labels = _returned_names(len(returned), operator.differentiated(inputs))
+    labels += [f"input {names[index]}" for index in updated for _ in tensors_in(after[index])]
+    epsilon = working_epsilon([flat(each).dtype for each in eagers])
+    expected = []
+    truths = truth_and_sensitivity(outputs, inputs, epsilon)
+    for label, eager, (truth, sensitivity) in zip(labels, eagers, truths, strict=True):
+        if truth.numel() != flat(eager).numel():
+            raise FileError(f"the reference's {label} has another shape in float64")
+        expected.append(
+            expect(label, eager, target_for(flat(truth), flat(sensitivity), flat(eager), epsilon))
+        )
+    return Trial(inputs, len(returned), updated, expected)
+
+
+def _returned_names(count: int, differentiated: list[str]) -> list[str]:
+    results = count - len(differentiated)
+    names = ["the output"] if results == 1 else [f"output {index}" for index in range(results)]
+    return names + [f"the gradient of {name}" for name in differentiated]
+
+
+def _same_values(before: object, after: object) -> bool:
+    pairs = zip(tensors_in(before), tensors_in(after), strict=True)
+    return all(torch.equal(bits(old), bits(new)) for old, new in pairs)

@@ -1,0 +1,88 @@
+"""The reference's answer in float64, and how far rounding the inputs would move it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelgrid.measure.tensors import Inputs, map_tensors
+
+Outputs = Callable[[Inputs], list[torch.Tensor]]
+
+# With 8 trials, the odds that an element's sensitivity reads ten times too low are near 1e-9.
+_TRIALS = 8
+
+
+def _widened(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return tensor.to(wide if tensor.is_floating_point() or tensor.is_complex() else tensor.dtype, copy=copy)
+
+
+class _StayInFloat64(TorchDispatchMode):
+    """Turns a reference's own casts, such as `x.float()`, into no casts: they would round the truth."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.view.dtype:
+            raise NotImplementedError("the reference reinterprets bits, so its dtypes must stay")
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and value.is_floating_point:
+                return torch.float64
+            reads_only = not (func._schema.is_mutable or func.is_view)
+            return _widened(value) if reads_only and isinstance(value, torch.Tensor) else value
+
+        args, kwargs = _pytree.tree_map(widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _in_float64(outputs: Outputs, inputs: Inputs, strict: bool) -> list[torch.Tensor]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _StayInFloat64() if strict else nullcontext():
+            return [_widened(each) for each in outputs(inputs)]
+    finally:
+        torch.set_default_dtype(default)
+
+
+def truth_and_sensitivity(
+    outputs: Outputs, inputs: Inputs, epsilon: float
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each output's true value, and per element the most that nudging the inputs by `epsilon` moved it.
+
+    The second is large where terms cancel, which is where a different order of summation shows.
+    """
+
+    def exact(tensor: torch.Tensor) -> torch.Tensor:
+        return _widened(tensor, copy=True)
+
+    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return exact(tensor)
+        nudge = torch.empty_like(tensor, dtype=torch.float64).uniform_(1 - 2 * epsilon, 1 + 2 * epsilon)
+        return nudge.mul_(tensor if tensor.itemsize > 1 else tensor.float())
+
+    strict = True
+    try:
+        truths = _in_float64(outputs, map_tensors(exact, inputs), strict)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        strict = False
+        truths = _in_float64(outputs, map_tensors(exact, inputs), strict)
+
+    truths = [real_valued(each) for each in truths]
+    moves = [torch.zeros_like(each, dtype=torch.float64) for each in truths]
+    for _ in range(_TRIALS):
+        trial = map(real_valued, _in_float64(outputs, map_tensors(nudged, inputs), strict))
+        for truth, move, moved in zip(truths, moves, trial, strict=False):
+            if truth.is_floating_point() and moved.shape == truth.shape:
+                torch.fmax(move, (moved - truth).abs_(), out=move)
+    return list(zip(truths, moves, strict=True))
+
+
+def real_valued(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

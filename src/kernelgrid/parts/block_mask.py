@@ -1,0 +1,89 @@
+"""A boolean block mask, and the index tables that depend on nothing else."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+class Rectangle(NamedTuple):
+    """In blocks; `bottom` and `right` are excluded."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+class Tiles(NamedTuple):
+    """For each group of block rows, the block columns that any of them needs, gathered into full tiles."""
+
+    counts: torch.Tensor  # [group]: how many tiles it has
+    columns: torch.Tensor  # [group, tile, column]
+    slots: torch.Tensor  # [group, tile, row, column]: the block's place in the packed output, or -1
+
+
+@dataclass(eq=False)
+class BlockMask:
+    """Packed results hold the set blocks row by row, as the values of a BSR tensor do."""
+
+    mask: np.ndarray
+    size: int
+    device: torch.device
+    _tiles: dict[tuple[int, int], Tiles] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.rows, self.columns = (torch.tensor(each, device=self.device) for each in self.mask.nonzero())
+
+    def tiles(self, height: int, width: int) -> Tiles:
+        if (height, width) not in self._tiles:
+            tables = _gather(self.mask, height, width)
+            self._tiles[height, width] = Tiles(*(torch.tensor(each, device=self.device) for each in tables))
+        return self._tiles[height, width]
+
+
+def _gather(mask: np.ndarray, height: int, width: int) -> tuple[np.ndarray, ...]:
+    slot = np.where(mask, mask.cumsum().reshape(mask.shape) - 1, -1)
+    groups = [slot[top : top + height] for top in range(0, len(mask), height)]
+    needed = [np.flatnonzero((group >= 0).any(0)) for group in groups]
+    counts = np.array([-(-len(each) // width) for each in needed], np.int32)
+    most = counts.max(initial=0)
+    columns = np.zeros((len(groups), most * width), np.int32)
+    slots = np.full((len(groups), height, most * width), -1, np.int32)
+    for index, (group, used) in enumerate(zip(groups, needed, strict=True)):
+        columns[index, : len(used)] = used
+        slots[index, : len(group), : len(used)] = group[:, used]
+    by_tile = slots.reshape(len(groups), height, most, width).swapaxes(1, 2)
+    return counts, columns.reshape(len(groups), most, width), np.ascontiguousarray(by_tile)
+
+
+def windowed(rows: int, columns: int, window: int, summary: int) -> np.ndarray:
+    """Each row sees its own window, and the last `summary` blocks of every window."""
+    row, column = np.ogrid[:rows, :columns]
+    return (row // window == column // window) | (column % window >= window - summary)
+
+
+def scattered(rows: int, columns: int, density: float, patches: int) -> np.ndarray:
+    """The same random share of a `patches` by `patches` grid at every length."""
+    ranks = np.random.default_rng(0).permutation(patches**2).reshape(patches, patches)
+    row, column = np.ogrid[:rows, :columns]
+    return ranks[row * patches // max(rows, 1), column * patches // max(columns, 1)] < density * patches**2
+
+
+def cover(mask: np.ndarray) -> list[Rectangle]:
+    """Disjoint rectangles whose union is the mask: the shorter of a sweep by rows and one by columns."""
+    by_columns = [Rectangle(left, right, top, bottom) for top, bottom, left, right in _sweep(mask.T)]
+    return min(_sweep(mask), by_columns, key=len)
+
+
+def _sweep(mask: np.ndarray) -> list[Rectangle]:
+    """A run of set blocks continues the rectangle above it if both span the same columns."""
+    finished = []
+    tops: dict[tuple[int, int], int] = {}
+    for index, row in enumerate([*mask, np.zeros(mask.shape[1], bool)]):
+        edges = np.flatnonzero(np.diff(row, prepend=False, append=False)).tolist()
+        runs = list(zip(edges[::2], edges[1::2], strict=True))
+        finished += [Rectangle(top, index, *run) for run, top in tops.items() if run not in runs]
+        tops = {run: tops.get(run, index) for run in runs}
+    return finished

@@ -1,0 +1,20 @@
+"""The gated activation: SiLU of each row's first half, times its second half."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+def halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    width, odd = divmod(x.shape[-1], 2)
+    if odd:
+        raise ValueError(f"a gated activation needs an even width, not {x.shape[-1]}")
+    return x[..., :width], x[..., width:]
+
+
+@triton.jit
+def load_gated(gates: tl.tensor, ups: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    # Each input is read once. Evicting it first lets the output stay in the L2, for whoever reads it next.
+    gate = tl.load(gates, inside, eviction_policy="evict_first").to(tl.float32)
+    up = tl.load(ups, inside, eviction_policy="evict_first").to(tl.float32)
+    return gate * tl.sigmoid(gate) * up

@@ -1,0 +1,107 @@
+"""A job's side of the worker. It starts once per cell, so it imports little, all of it standard."""
+
+import fcntl
+import json
+import os
+import socket
+import stat
+import sys
+import time
+import zlib
+
+
+class WorkerError(Exception):
+    """The job produced no file; the message says why."""
+
+
+def submit(worker_script: str, plan: str, output: str, log: str, gpus: int) -> None:
+    """Has a warm worker write `output`, and starts that worker if there is none."""
+    folder = _private_folder()
+    run = os.environ.get("KERNELGRID_RUN", "")
+    # The plan's name is a hash of the code, the environment and the cells.
+    identity = repr([os.path.abspath(plan), os.getcwd(), sys.executable, _visible_devices(), run]).encode()
+    name = f"{folder}/{run}-{zlib.crc32(identity):08x}{zlib.adler32(identity):08x}"
+    slot = _free_slot(name, gpus)
+    address = f"{name}-{slot}.sock"
+    command = [sys.executable, worker_script, "--plan", plan, "--address", address]
+    for _ in range(2):  # a worker may leave, or be killed, just as a job arrives
+        with _connect(address, command, slot if gpus > 1 else None) as connection:
+            try:
+                connection.sendall(json.dumps({"output": output, "log": log}).encode() + b"\n")
+                reply = connection.makefile("rb").readline()
+            except ConnectionError:
+                continue
+        if reply:
+            if problem := json.loads(reply)["problem"]:
+                raise WorkerError(problem)
+            return
+    with open(f"{address}.log", errors="replace") as file:
+        raise WorkerError(f"the worker ended twice without an answer. Its output:\n{file.read()[-4000:]}")
+
+
+def _private_folder() -> str:
+    # Not under TMPDIR, which can be too long for a socket's address, or on a network file system.
+    folder = f"/tmp/kernelgrid-{os.getuid()}"
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    status = os.lstat(folder)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise WorkerError(f"{folder} must be a folder that only you can use; remove it")
+    return folder
+
+
+def _visible_devices() -> list[str]:
+    return [each.strip() for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each.strip()]
+
+
+def _free_slot(name: str, gpus: int) -> int:
+    """A GPU that no other job of this run is using. It stays this job's until the process ends."""
+    if 0 < len(_visible_devices()) < gpus:  # a cluster gives each job fewer than the whole run has
+        gpus = len(_visible_devices())
+    while True:
+        for slot in range(gpus):
+            lock = os.open(f"{name}-{slot}.sock.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return slot
+            except BlockingIOError:
+                os.close(lock)
+        time.sleep(0.02)
+
+
+def _connect(address: str, command: list[str], device: int | None) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address)
+    except (FileNotFoundError, ConnectionRefusedError):
+        with _listen(address) as listener:
+            connection.connect(address)
+            _start(command, listener, f"{address}.log", device)
+    return connection
+
+
+def _listen(address: str) -> socket.socket:
+    """The job opens the socket and hands it over, so it need not poll while the worker imports torch."""
+    if os.path.lexists(address):
+        os.unlink(address)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    listener.listen()
+    return listener
+
+
+def _start(command: list[str], listener: socket.socket, log: str, device: int | None) -> None:
+    import subprocess
+
+    environment = dict(os.environ)
+    if device is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = (_visible_devices() or [str(device)] * (device + 1))[device]
+    with open(log, "wb") as output:
+        subprocess.Popen(
+            [*command, "--listener", str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Ctrl-C ends the job, and the worker then cleans up in order
+        )

@@ -1,0 +1,137 @@
+"""One job of a plan, from the children's answers to its Parquet file."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernelgrid import schema
+from kernelgrid.plan.layout import SPARES
+from kernelgrid.spec import Cell, Plan, Task, digest_files, to_json
+from kernelgrid.store import table_of, write_table
+from kernelgrid.worker.child import Answer, Child
+from kernelgrid.worker.client import WorkerError
+from kernelgrid.worker.tasks import perform
+
+_TASK_SCHEMAS = {"ceilings": schema.CEILINGS, "launch": schema.LAUNCH}
+_TASK_TIMEOUT_S = 3600
+
+
+class Jobs:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.subjects: dict[str, Cell | Task] = {each.path: each.cell for each in plan.cells if each.path}
+        self.subjects |= {task.path: task for task in plan.tasks}
+        serve = partial(perform, plan.environment)
+        # A profiled process launches slower ever after, so a second one, never profiled, takes host times.
+        self.measurer, self.host = Child(serve), Child(serve)
+
+    def stop(self) -> None:
+        self.measurer.stop()
+        self.host.stop()
+
+    def run(self, output: str, log: str, abandoned: Callable[[], bool]) -> None:
+        if (subject := self.subjects.get(output)) is None:
+            raise WorkerError(f"{output} is not in the plan: the config names no such cell any more")
+        # Snakemake deletes the finished outputs of a cancelled group. The spare outlives that.
+        spare = Path(SPARES, Path(output).name)
+        with suppress(OSError):
+            Path(output).parent.mkdir(parents=True, exist_ok=True)
+            os.link(spare, output)
+            return
+        if isinstance(subject, Cell):
+            rows, columns = self._measure(subject, Path(log), abandoned), schema.CELL
+        else:
+            rows, columns = self._run_task(subject, Path(log), abandoned), _TASK_SCHEMAS[subject.name]
+        write_table(table_of(rows, columns), output)
+        with suppress(OSError):  # some file systems have no hard links
+            spare.parent.mkdir(parents=True, exist_ok=True)
+            os.link(output, spare)
+
+    def _ask(self, child: Child, task: str, subject: Any, timeout_s: float, abandoned: Any) -> Answer:
+        other = self.host if child is self.measurer else self.measurer
+        answer = child.ask((task, subject, 1 + bool(other.pid)), timeout_s, abandoned)
+        if problem := answer.fields.get("problem"):
+            raise WorkerError(problem)
+        return answer
+
+    def _provenance(self, answer: Answer) -> dict[str, Any]:
+        planned = self.plan.environment
+        return {
+            "device": planned.device,
+            "gpu": planned.gpu,  # the child has refused to measure on any other
+            "driver": answer.fields.get("driver"),
+            "torch_version": answer.fields.get("torch_version", planned.torch),
+            "triton_version": answer.fields.get("triton_version", planned.triton),
+            "python_version": platform.python_version(),
+            "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
+
+    def _run_task(self, task: Task, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
+        child = (
+            self.host if task.name == "launch" and self.plan.environment.device != "cpu" else self.measurer
+        )
+        answer = self._ask(child, task.name, task.settings, _TASK_TIMEOUT_S, abandoned)
+        _write_log(log, answer.log)
+        if "rows" in answer.fields:
+            return [row | self._provenance(answer) for row in answer.fields["rows"]]
+        reason = answer.fields.get("raised") or f"the process {answer.ending}"
+        if task.name == "launch":
+            return [
+                {"arguments": "", "path": "", "status": "error", "reason": reason} | self._provenance(answer)
+            ]
+        raise WorkerError(f"measuring the {task.name} failed: {reason}")
+
+    def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
+        start = time.perf_counter()
+        _require_planned_source(cell)
+        answer = self._ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+        fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
+        times = fields.get("times", []) if fields["outcome"] == "measured" else []
+        text = answer.log
+        if any(row["timer"] == "cupti" and row["host_us"] is None for row in times):
+            host = self._ask(self.host, "host", cell, self.plan.timeout_s, abandoned)
+            times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
+            if "host_us" not in host.fields:
+                text += host.log
+                fields["notes"] = "; ".join(filter(None, [fields["notes"], "no host times: see the log"]))
+        if cell.timing.isolation == "process":
+            self.stop()
+        _require_planned_source(cell)
+        _write_log(log, text if fields["outcome"] == "measured" else f"{text}{fields['reason']}\n")
+
+        shared = cell.columns() | self._provenance(answer)
+        by_provider = {"kernel": {"provider": "kernel"}} | {row["provider"]: row for row in times}
+        rows = [row | shared for row in by_provider.values()]
+        rows[0] = fields | rows[0] | {"elapsed_s": time.perf_counter() - start, "spec_json": to_json(cell)}
+        return rows
+
+
+def _ending(answer: Answer, timeout_s: float) -> dict[str, str]:
+    stage = answer.fields.get("stage", "starting")
+    if answer.ending == "timeout":
+        return {"outcome": "timeout", "reason": f"no result within {timeout_s:g} s; it was in {stage}"}
+    if answer.ending:
+        hint = " (out of host memory?)" if "SIGKILL" in answer.ending else ""
+        return {"outcome": "error", "reason": f"the process {answer.ending}{hint} in {stage}"}
+    if "outcome" not in answer.fields:
+        return {"outcome": "error", "reason": f"{answer.fields['raised']}, in {stage}"}
+    return {}
+
+
+def _require_planned_source(cell: Cell) -> None:
+    """Otherwise the new code's result would be stored under the old code's hash."""
+    with suppress(FileNotFoundError):
+        if digest_files(cell.source.files) == cell.source.digest:
+            return
+    raise WorkerError(f"{cell.source.path}, or a file that it imports, changed during the run; run again")
+
+
+def _write_log(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")

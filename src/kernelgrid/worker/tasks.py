@@ -1,0 +1,91 @@
+"""What a worker's child does on request. Only this side of the fork touches the GPU."""
+
+import fcntl
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import triton
+
+from kernelgrid.launch import experiment
+from kernelgrid.measure import interpreter
+from kernelgrid.measure.ceilings import measure_ceilings
+from kernelgrid.measure.cell import Report, Session, measure_cell, measure_host_times
+from kernelgrid.measure.device import Device, open_device
+from kernelgrid.spec import Environment
+from kernelgrid.worker.child import WAITING
+
+TASKS: dict[str, Callable[[Session, Any, Report], None]] = {
+    "cell": measure_cell,
+    "host": measure_host_times,
+    "ceilings": lambda session, _, report: _ceilings(session, report),
+    "launch": lambda session, settings, report: report(rows=experiment.run(settings, session.device.type)),
+}
+
+
+def perform(environment: Environment, task: str, subject: Any, own_processes: int, report: Report) -> None:
+    try:
+        session, provenance = _open_session(environment)
+    except RuntimeError as error:
+        report(problem=f"on {platform.node()}: {error}", retire=True)
+        return
+    report(**provenance)
+    session.own_processes = own_processes
+    with _alone_on(session.device, report):
+        TASKS[task](session, subject, report)
+    report(
+        retire=session.tainted,
+        worker_rss_bytes=psutil.Process().memory_info().rss,
+        worker_gpu_bytes=None if session.tainted else session.device.reserved_bytes(),
+    )
+
+
+def _ceilings(session: Session, report: Report) -> None:
+    session.profiled = True
+    report(rows=measure_ceilings(session.device))
+
+
+@cache
+def _open_session(planned: Environment) -> tuple[Session, dict[str, str]]:
+    device = open_device(planned.device)
+    # A result is stored under its planned environment, so it must not come from another.
+    if device.name() != planned.gpu:
+        raise RuntimeError(f"the GPU is {device.name()!r}, but the run asks for {planned.gpu!r}")
+    for package, version in ((torch, planned.torch), (triton, planned.triton)):
+        if version not in (package.__version__, package.__version__.partition("+")[0]):
+            raise RuntimeError(f"{package.__name__} is {package.__version__}, but the run asks for {version}")
+    torch.set_num_threads(1)
+    if planned.device == "cpu":
+        interpreter.repair()
+    return Session(device), {
+        "driver": device.driver(),
+        "torch_version": str(torch.__version__),
+        "triton_version": triton.__version__,
+    }
+
+
+@contextmanager
+def _alone_on(device: Device, report: Report) -> Iterator[None]:
+    """Keeps other kernelgrid runs, other users' too, off this GPU. The lock dies with its process."""
+    if not device.timers:
+        yield
+        return
+    # A folder, because Linux refuses to open another user's file in /tmp with O_CREAT.
+    folder = Path(f"/tmp/kernelgrid-gpu-{device.identity()}")
+    mask = os.umask(0o022)
+    folder.mkdir(exist_ok=True)
+    os.umask(mask)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        report(stage=WAITING)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        report(stage="starting")
+        yield
+    finally:
+        os.close(lock)

@@ -1,0 +1,53 @@
+"""Builds what the given cells would launch on a GPU that is not there, and prints the code as JSON.
+
+It is a process of its own because Triton cannot compile while its interpreter is switched on.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kernelgrid.measure import kernel_file
+from kernelgrid.measure.cell import bare_kernel, draw
+from kernelgrid.measure.operator import Operator
+from kernelgrid.spec import Cell
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def main(target, cells):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: TARGETS[target],
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    code, run = [], JITFunction.run
+
+    def build_only(function, *args, warmup, **kwargs):
+        assembly = run(function, *args, warmup=True, **kwargs).asm
+        code.append(assembly.get("ptx") or assembly["amdgcn"])
+
+    JITFunction.run = build_only
+    for cell in map(Cell.from_dict, cells):
+        file = kernel_file.load(cell.source.path)
+        if target == "gfx942" and hasattr(file.module, "FP8"):
+            file.module.FP8 = torch.float8_e4m3fnuz
+        operator = Operator(file, file.case(cell.case, "cpu"))
+        with file.running(operator.case):
+            bare_kernel(operator, cell, draw(operator, 0))[0]()
+    json.dump(code, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.load(sys.stdin))
