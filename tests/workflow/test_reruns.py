@@ -40,7 +40,8 @@ def test_a_wrong_cell_fails_the_run_after_the_report_and_without_banners(first):
     assert (study.path / "results" / "summary.txt").read_text(encoding="utf-8").strip() in run.output
     assert "3 of 3 cells done" in run.output
     assert not any(
-        noise in run.output for noise in ("Measure double", "Error in rule", "Traceback", "Exception")
+        noise in run.output
+        for noise in ("Measure double", "Reason:", "Error in rule", "Traceback", "Exception")
     )
 
 

@@ -25,7 +25,12 @@ class ProgressFilter(logging.Filter):
             case "run_info":
                 self._total = facts.get("stats", {}).get("measure", self._total)
             case "job_info":
-                return facts["rule_name"] not in ("measure", *_VERDICT_RULES)
+                if not facts["rule_msg"]:
+                    return True
+                # The message alone: the reason to aggregate is a list of every new cell.
+                if facts["rule_name"] not in ("measure", *_VERDICT_RULES):
+                    self._show(facts["rule_msg"])
+                return False
             case "job_started" | "progress" | "group_info" | "resources_info":
                 return False
             case "job_finished":
