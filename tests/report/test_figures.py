@@ -55,6 +55,15 @@ def test_a_sweep_has_a_panel_per_shape_and_a_line_per_provider(tmp_path):
     assert set(sweep.data.groupby(["panel", "provider"])["x"].agg(tuple)) == {(0.1, 0.25, 0.5, 1.0)}
 
 
+@pytest.mark.parametrize(("recorded", "xs"), [('{"p": 2}', {1, 2, 3}), ("{}", {1, 3})])
+def test_a_sweep_places_the_default_value_or_says_that_it_cannot(tmp_path, recorded, xs):
+    cells = [cell(options={"p": p}, experiment="e") for p in (1, 3)]
+    cells.append(cell(experiment="e", options_json=recorded))
+    (sweep,) = (chart for chart in charts_of(findings_of(tmp_path, cells)) if chart.section == "sweep")
+    assert set(sweep.data["x"]) == xs
+    assert ("Left out" in sweep.caption) == (2 not in xs)
+
+
 def test_the_heat_map_marks_the_best_its_ties_and_failures(tmp_path):
     cells = [cell(block=1), cell(block=2, time_us=10.01), cell(block=3, time_us=12.0)]
     cells += [cell(block=4, time_us=1.0, status="wrong"), cell(block=5, time_us=1.0, flags="beats_limit")]
