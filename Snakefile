@@ -30,6 +30,7 @@ rule all:
     default_target: True
     input:
         everything(),
+        lambda wildcards: session.compile_ahead(workflow, STUDY),
     log:
         "results/logs/verdict.log",
     conda:

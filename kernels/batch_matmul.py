@@ -18,6 +18,7 @@ RANKS = (3, 4)
 OPTIONS = {"distribution": "normal", "b_rows": 0, "precision": "full"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers"), "precision": ("full", "tf32")}
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float32": "float16"}  # float32 runs on the float16 tensor cores here
 
 
 def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:

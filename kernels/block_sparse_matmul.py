@@ -31,6 +31,7 @@ CHOICES = {
     "pattern": ("windowed", "scattered", "causal"),
 }
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float32": "float16"}  # float32 runs on the float16 tensor cores here
 
 
 def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor, BlockMask]:

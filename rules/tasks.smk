@@ -1,3 +1,23 @@
+rule compile:
+    """Fill the compilers' caches on all the cores. It holds every GPU, so nothing is timed meanwhile."""
+    output:
+        temp("results/.compiled-on-{cores,[0-9]+}"),
+    log:
+        "results/logs/compile-{cores}.log",
+    priority: 1_000_000_000
+    conda:
+        MEASURE_ENV
+    threads: lambda wildcards: int(wildcards.cores)
+    resources:
+        gpu=STUDY.gpus,
+    params:
+        command=on_worker(),
+    message:
+        "Compile on {threads} cores"
+    shell:
+        "{params.command} --output {output:q} --log {log:q}"
+
+
 rule ceilings:
     """Measure the GPU's copy bandwidth and matrix throughput."""
     output:

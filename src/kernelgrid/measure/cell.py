@@ -79,15 +79,9 @@ def measure_cell(session: Session, cell: Cell, report: Report) -> None:
         traceback.print_exception(error, file=sys.stderr)
         outcome, reason = classify(error, stage, cell.source.files)
         report(outcome=outcome, reason=reason)
-        session.tainted = isinstance(error, StrayWrite | torch.OutOfMemoryError) or not _alive(session.device)
-
-
-def _alive(device: Device) -> bool:
-    try:
-        device.synchronize()
-    except RuntimeError:
-        return False
-    return True
+        session.tainted = (
+            isinstance(error, StrayWrite | torch.OutOfMemoryError) or not session.device.is_alive()
+        )
 
 
 def _check_and_time(

@@ -55,6 +55,14 @@ class Device:
     def synchronize(self) -> None:
         self.api.synchronize()
 
+    def is_alive(self) -> bool:
+        """After an illegal access, every later call in the process fails."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
     def reserved_bytes(self) -> int:
         return self.api.memory_reserved()
 

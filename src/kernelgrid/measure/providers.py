@@ -25,6 +25,7 @@ def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dic
     dtype = str(operator.case.dtype).removeprefix("torch.")
     if dtype == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtype = "tf32"
+    dtype = operator.file.optional("FLOPS_CEILING", {}).get(dtype, dtype)
     return {
         "bytes": int(moved),
         "flops": int(own_flops(*inputs)) if own_flops else None,
@@ -33,7 +34,7 @@ def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dic
 
 
 @lru_cache(maxsize=1)
-def compiled(reference: Callable[..., Any], case_key: str, backend: Any = "inductor") -> Callable[..., Any]:
+def compiled(reference: Callable[..., Any], case_key: str, backend: Any) -> Callable[..., Any]:
     """Compiled for this case alone. Without the reset, the ninth shape would silently run in eager."""
     torch._dynamo.reset()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
@@ -42,12 +43,12 @@ def compiled(reference: Callable[..., Any], case_key: str, backend: Any = "induc
 
 
 def baselines(
-    operator: Operator, case_key: str, inputs: Inputs, moved: int
+    operator: Operator, case_key: str, inputs: Inputs, moved: int, backend: Any = "inductor"
 ) -> tuple[dict[str, Call], list[str]]:
     """Each baseline that runs, warmed up, and a note on each that does not."""
     functions = {
         "eager": operator.reference,
-        "compile": operator.as_called(compiled(operator.file.module.reference, case_key)),
+        "compile": operator.as_called(compiled(operator.file.module.reference, case_key, backend)),
     }
     notes = []
     try:

@@ -10,6 +10,8 @@ TASKS = f"{RESULTS}/tasks"
 LOGS = f"{RESULTS}/logs"
 DAMAGED = f"{RESULTS}/damaged"
 PLANS = f"{RESULTS}/.plans"
+# Followed by a number of cores: the output of rule `compile`.
+COMPILED = f"{RESULTS}/.compiled-on-"
 STAMPS = f"{RESULTS}/.stamps"
 # The worker keeps a second link to each finished file here, and restores from it.
 SPARES = f"{RESULTS}/.finished"

@@ -15,6 +15,7 @@ from kernelgrid.plan.environment import (
     why_no_gpu,
 )
 from kernelgrid.plan.errors import ConfigError
+from kernelgrid.plan.layout import COMPILED
 from kernelgrid.plan.progress import ProgressFilter
 from kernelgrid.plan.prune import remember_config
 from kernelgrid.plan.scheduling import speed_up_local_jobs, survive_sigterm
@@ -24,6 +25,8 @@ from kernelgrid.plan.upkeep import drop_spare, failed_files
 # Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
 _HANDOVER = "planned_study"
+# Each compiling process takes some seconds to start, and holds a GPU context and one case's tensors.
+_WORTH_COMPILING, _MOST_COMPILERS = 30, 16
 
 
 def open_study(workflow: Any, home: Path) -> Study:
@@ -69,6 +72,16 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
                 f"Error: gpu: {study.config.gpu!r} is asked for, but {found}. "
                 "Use a cluster profile, or remove the key."
             )
+
+
+def compile_ahead(workflow: Any, study: Study) -> list[str]:
+    """The output of rule `compile`, if there are cores to spare and enough to compile."""
+    if not workflow.local_exec or (cores := workflow.global_resources["_cores"].value or 1) == 1:
+        return []
+    missing = sum(not Path(path).exists() for path in study.outputs)
+    if missing < _WORTH_COMPILING or study.plan.environment.device == "cpu":
+        return []
+    return [f"{COMPILED}{min(cores, _MOST_COMPILERS)}"]
 
 
 def force_failed(workflow: Any, study: Study) -> list[str]:

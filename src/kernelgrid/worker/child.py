@@ -131,10 +131,14 @@ class Child:
         os.close(their_output)
 
 
+def die_with_parent() -> None:
+    """PR_SET_PDEATHSIG: not even kill -9 of the worker leaves this process on the GPU."""
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+
+
 def _live(serve: Callable[..., None], connection: Connection, output: int, parent: int) -> NoReturn:
     try:
-        # PR_SET_PDEATHSIG: not even kill -9 of the worker leaves this process on the GPU.
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+        die_with_parent()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for descriptor in (1, 2):
             os.dup2(output, descriptor)

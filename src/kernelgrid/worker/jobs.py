@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelgrid import schema
-from kernelgrid.plan.layout import SPARES
+from kernelgrid.plan.layout import COMPILED, SPARES
 from kernelgrid.spec import Cell, Plan, Task, digest_files, to_json
 from kernelgrid.store import table_of, write_table
+from kernelgrid.worker.ahead import compile_ahead
 from kernelgrid.worker.child import Answer, Child
 from kernelgrid.worker.client import WorkerError
 from kernelgrid.worker.tasks import perform
@@ -36,6 +37,10 @@ class Jobs:
         self.host.stop()
 
     def run(self, output: str, log: str, abandoned: Callable[[], bool]) -> None:
+        if output.startswith(COMPILED):
+            self._compile_ahead(int(output.removeprefix(COMPILED)), Path(log), abandoned)
+            Path(output).touch()
+            return
         if (subject := self.subjects.get(output)) is None:
             raise WorkerError(f"{output} is not in the plan: the config names no such cell any more")
         # Snakemake deletes the finished outputs of a cancelled group. The spare outlives that.
@@ -52,6 +57,13 @@ class Jobs:
         with suppress(OSError):  # some file systems have no hard links
             spare.parent.mkdir(parents=True, exist_ok=True)
             os.link(output, spare)
+
+    def _compile_ahead(self, cores: int, log: Path, abandoned: Callable[[], bool]) -> None:
+        missing = [each.cell for each in self.plan.cells if each.path and not Path(each.path).exists()]
+        serve = partial(perform, self.plan.environment)
+        child = Child(lambda report: compile_ahead(serve, missing, cores, self.plan.timeout_s))
+        _write_log(log, child.ask((), _TASK_TIMEOUT_S, abandoned).log)
+        child.stop()
 
     def _ask(self, child: Child, task: str, subject: Any, timeout_s: float, abandoned: Any) -> Answer:
         other = self.host if child is self.measurer else self.measurer

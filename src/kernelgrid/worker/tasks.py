@@ -19,11 +19,13 @@ from kernelgrid.measure.ceilings import measure_ceilings
 from kernelgrid.measure.cell import Report, Session, measure_cell, measure_host_times
 from kernelgrid.measure.device import Device, open_device
 from kernelgrid.spec import Environment
+from kernelgrid.worker.ahead import compile_case
 from kernelgrid.worker.child import WAITING
 
 TASKS: dict[str, Callable[[Session, Any, Report], None]] = {
     "cell": measure_cell,
     "host": measure_host_times,
+    "compile": compile_case,
     "ceilings": lambda session, _, report: _ceilings(session, report),
     "launch": lambda session, settings, report: report(rows=experiment.run(settings, session.device.type)),
 }
@@ -37,7 +39,7 @@ def perform(environment: Environment, task: str, subject: Any, own_processes: in
         return
     report(**provenance)
     session.own_processes = own_processes
-    with _alone_on(session.device, report):
+    with _alone_on(session.device, report, shared=task == "compile"):
         TASKS[task](session, subject, report)
     report(
         retire=session.tainted,
@@ -71,7 +73,7 @@ def _open_session(planned: Environment) -> tuple[Session, dict[str, str]]:
 
 
 @contextmanager
-def _alone_on(device: Device, report: Report) -> Iterator[None]:
+def _alone_on(device: Device, report: Report, shared: bool = False) -> Iterator[None]:
     """Keeps other kernelgrid runs, other users' too, off this GPU. The lock dies with its process."""
     if not device.timers:
         yield
@@ -84,7 +86,7 @@ def _alone_on(device: Device, report: Report) -> Iterator[None]:
     lock = os.open(folder, os.O_RDONLY)
     try:
         report(stage=WAITING)
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)  # work that times nothing may share
         report(stage="starting")
         yield
     finally:

@@ -1,0 +1,122 @@
+"""The timers against work whose duration is known. Run these with the GPU to yourself."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch._dynamo.utils import counters
+
+from cells import bundled, device, run_cell
+from kernelgrid.measure import timers
+from kernelgrid.measure.timing import time_providers
+from kernelgrid.spec import Timing
+
+pytestmark = pytest.mark.gpu
+
+
+@triton.jit
+def _spin(duration_ns):
+    start = tl.extra.cuda.globaltimer()
+    while tl.extra.cuda.globaltimer() - start < duration_ns:
+        pass
+
+
+@triton.jit
+def _read(out, x, POLICY: tl.constexpr):
+    offsets = tl.program_id(0) * 2048 + tl.arange(0, 2048)
+    tl.store(out + offsets, tl.load(x + offsets, eviction_policy=POLICY))
+
+
+def timed(call, buffers=(), **timing):
+    call()
+    [row], _ = time_providers(device(), {"kernel": call}, list(buffers), Timing(**timing))
+    print({name: row[name] for name in ("timer", "cache", "time_us", "flags")})
+    return row
+
+
+def spin(duration_us):
+    return lambda: _spin[(1,)](duration_us * 1000, num_warps=1)
+
+
+@pytest.mark.parametrize(
+    ("timer", "cache", "duration_us"),
+    [
+        *[("cupti", "cold", duration) for duration in (50, 200, 1000)],
+        *[("cupti", "warm", 200), ("cuda_graph", "cold", 200), ("cuda_graph", "warm", 200)],
+        ("do_bench", "cold", 1000),
+    ],
+)
+def test_a_known_time_reads_within_3_percent(timer, cache, duration_us):
+    row = timed(spin(duration_us), timer=timer, cache=cache)
+    assert (row["timer"], row["cache"]) == (timer, cache)
+    assert row["time_us"] == pytest.approx(duration_us, rel=0.03)
+
+
+def test_the_flush_is_not_counted():
+    assert 1 < timed(spin(1))["time_us"] < 3
+
+
+def test_work_on_another_stream_is_timed():
+    side = torch.cuda.Stream()
+
+    def elsewhere():
+        with torch.cuda.stream(side):
+            spin(200)()
+
+    assert timed(elsewhere)["time_us"] == pytest.approx(200, rel=0.03)
+
+
+def reading(megabytes, policy=""):
+    x, out = torch.randn(2, megabytes << 19, dtype=torch.half, device="cuda")
+    return (lambda: _read[(len(x) // 2048,)](out, x, policy)), (x, out)
+
+
+def test_cold_is_slower_than_warm():
+    assert timed(*reading(1))["time_us"] > 1.05 * timed(*reading(1), cache="warm")["time_us"]
+
+
+def test_an_eviction_hint_cannot_keep_the_input_warm():
+    plain = timed(*reading(7))["time_us"]
+    assert timed(*reading(7, "evict_last"))["time_us"] > 0.95 * plain
+
+
+def test_without_cupti_the_graph_timer_takes_over(monkeypatch):
+    monkeypatch.setattr(timers, "device_activities", lambda profiler: [])
+    row = timed(spin(200))
+    assert row["timer"] == "cuda_graph" and "timer_fallback" in row["flags"]
+    assert row["time_us"] == pytest.approx(200, rel=0.03)
+
+
+def test_another_process_on_the_gpu_is_flagged():
+    assert "shared_gpu" not in timed(spin(10))["flags"]
+    hold = (
+        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0);"
+        "cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0); print(flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        flags = timed(spin(10))["flags"]
+        other.communicate(b"\n")
+    assert "shared_gpu" in flags
+
+
+def test_twelve_shapes_are_all_compiled():
+    before = counters["stats"]["unique_graphs"]
+    for rows in range(2, 14):
+        row = run_cell(bundled("silu_and_mul"), (rows, 64), "float16", {"block": 256}, baselines=True)
+        times = {each["provider"]: each["time_us"] for each in row["times"]}
+        assert times["compile"] < times["eager"]  # one launch against two
+    assert counters["stats"]["unique_graphs"] - before == 12
+
+
+def test_a_product_that_throttles_the_clock_is_flagged():
+    a, b = torch.randn(2, 16384, 16384, dtype=torch.bfloat16, device="cuda")
+    row = timed(lambda: a @ b, budget_s=1.5, precision=0)
+    if row["sm_clock_mhz"] >= device().properties.clock_rate / 1000:
+        pytest.skip("this GPU held its clock")
+    assert "throttled" in row["flags"]
