@@ -105,7 +105,7 @@ def _batch_matmul(
     if METHOD == "split":  # noqa: SIM102  decided at compile time, unlike the next
         if not trusted:
             tl.debug_barrier()  # other threads store the same addresses this time
-            _strip(out_rows, a_rows, b, b_strides, first, last, K, BLOCK_N, BLOCK_K, "plain")
+            _strip(out_rows, a_rows, b, b_strides, first, last, K, 16, BLOCK_K, "plain")
 
 
 def kernel(

@@ -81,21 +81,21 @@ def _strip(
     count, columns, slots = tiles
     lanes = tl.arange(0, WIDTH * SIZE)
     held, trusted = hold(a, K, BLOCK_K, METHOD), tl.full((), 1, tl.int1)
-    for index in range(count):
-        rows = widened(tl.load(columns + index * WIDTH + lanes // SIZE), WIDE) * SIZE + lanes % SIZE
+    for start in range(0, count, WIDTH):
+        rows = widened(tl.load(columns + start + lanes // SIZE), WIDE) * SIZE + lanes % SIZE
         tile, fits = product(
             held, a, (b_matrix + rows * b_strides[2], rows < N, b_strides[3]), K, BLOCK_K, METHOD
         )
         trusted &= fits
         # One block per row, so that a warp stores one unbroken run of memory.
         tile = tile.to(out.dtype.element_ty).reshape(HEIGHT, SIZE, WIDTH, SIZE)
-        tile = tile.permute(0, 2, 1, 3).reshape(HEIGHT * WIDTH, SIZE * SIZE)
-        slot = widened(tl.load(slots + index * HEIGHT * WIDTH + tl.arange(0, HEIGHT * WIDTH)), WIDE)[:, None]
+        tile = tile.permute(2, 0, 1, 3).reshape(WIDTH * HEIGHT, SIZE * SIZE)
+        slot = widened(tl.load(slots + start * HEIGHT + tl.arange(0, WIDTH * HEIGHT)), WIDE)[:, None]
         tl.store(out + slot * SIZE * SIZE + tl.arange(0, SIZE * SIZE)[None, :], tile, slot >= 0)
     return trusted
 
 
-@triton.jit(do_not_specialize=["heads", "set_blocks", "most_tiles"])
+@triton.jit(do_not_specialize=["heads", "set_blocks", "most_columns"])
 def _block_sparse_matmul(
     out: tl.tensor,
     a: tl.tensor,
@@ -109,7 +109,7 @@ def _block_sparse_matmul(
     M: tl.tensor,
     N: tl.tensor,
     set_blocks: tl.tensor,
-    most_tiles: tl.tensor,
+    most_columns: tl.tensor,
     SIZE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -124,13 +124,13 @@ def _block_sparse_matmul(
     out += batch * set_blocks * SIZE * SIZE
     a_rows = (matrix(a, a_strides, batch, heads) + rows * a_strides[2], rows < M, a_strides[3])
     b_rows = (matrix(b, b_strides, batch, heads), b_strides, N)
-    first = group * most_tiles * WIDTH
+    first = group * most_columns
     tiles = (tl.load(counts + group), columns + first, slots + first * HEIGHT)
     trusted = _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, WIDTH, K, BLOCK_K, METHOD, WIDE)
     if METHOD == "split":  # noqa: SIM102  decided at compile time, unlike the next
         if not trusted:
             tl.debug_barrier()  # other threads store the same addresses this time
-            _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, WIDTH, K, BLOCK_K, "plain", WIDE)
+            _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, 1, K, BLOCK_K, "plain", WIDE)
 
 
 def kernel(

@@ -19,9 +19,9 @@ class Rectangle(NamedTuple):
 class Tiles(NamedTuple):
     """For each group of block rows, the block columns that any of them needs, gathered into full tiles."""
 
-    counts: torch.Tensor  # [group]: how many tiles it has
-    columns: torch.Tensor  # [group, tile, column]
-    slots: torch.Tensor  # [group, tile, row, column]: the block's place in the packed output, or -1
+    counts: torch.Tensor  # [group]: how many columns it needs
+    columns: torch.Tensor  # [group, column], padded to whole tiles
+    slots: torch.Tensor  # [group, column, row]: the block's place in the packed output, or -1
 
 
 @dataclass(eq=False)
@@ -47,15 +47,14 @@ def _gather(mask: np.ndarray, height: int, width: int) -> tuple[np.ndarray, ...]
     slot = np.where(mask, mask.cumsum().reshape(mask.shape) - 1, -1)
     groups = [slot[top : top + height] for top in range(0, len(mask), height)]
     needed = [np.flatnonzero((group >= 0).any(0)) for group in groups]
-    counts = np.array([-(-len(each) // width) for each in needed], np.int32)
-    most = counts.max(initial=0)
-    columns = np.zeros((len(groups), most * width), np.int32)
-    slots = np.full((len(groups), height, most * width), -1, np.int32)
+    counts = np.array([len(each) for each in needed], np.int32)
+    most = -(-counts.max(initial=0) // width) * width
+    columns = np.zeros((len(groups), most), np.int32)
+    slots = np.full((len(groups), most, height), -1, np.int32)
     for index, (group, used) in enumerate(zip(groups, needed, strict=True)):
         columns[index, : len(used)] = used
-        slots[index, : len(group), : len(used)] = group[:, used]
-    by_tile = slots.reshape(len(groups), height, most, width).swapaxes(1, 2)
-    return counts, columns.reshape(len(groups), most, width), np.ascontiguousarray(by_tile)
+        slots[index, : len(used), : len(group)] = group[:, used].T
+    return counts, columns, slots
 
 
 def windowed(rows: int, columns: int, window: int, summary: int) -> np.ndarray:

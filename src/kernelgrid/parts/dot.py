@@ -109,7 +109,7 @@ def product(
 ) -> tl.tuple:
     """One tile, and whether it can be trusted. If not, the caller repeats it with METHOD="plain"."""
     if METHOD == "plain":
-        # One column at a time: slow, but it takes no registers from the fast path that shares the kernel.
+        # Slow, but on a narrow tile it needs no more registers than the fast path that shares the kernel.
         tile, trusted = tl.zeros((a[0].shape[0], b[0].shape[0]), tl.float32), tl.full((), 1, tl.int1)
         a_column, b_column = a[0], b[0]
         for _ in tl.range(K, num_stages=1):
