@@ -3,10 +3,13 @@
 from pathlib import Path
 
 LIBRARY = Path(__file__).resolve().parents[1]
+# The Snakefile, with the rules, scripts and bundled kernels: inside a wheel's package, or else the checkout.
+WORKFLOW = LIBRARY / "workflow" if (LIBRARY / "workflow").is_dir() else LIBRARY.parents[1]
 
 RESULTS = "results"
 CELLS = f"{RESULTS}/cells"
 TASKS = f"{RESULTS}/tasks"
+PROFILES = f"{RESULTS}/profiles"
 LOGS = f"{RESULTS}/logs"
 DAMAGED = f"{RESULTS}/damaged"
 PLANS = f"{RESULTS}/.plans"
