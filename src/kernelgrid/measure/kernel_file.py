@@ -78,11 +78,15 @@ class KernelFile:
             before.apply()
 
 
-def parameter_names(function: Callable[..., Any]) -> list[str]:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except (TypeError, ValueError):  # built-ins such as torch.sigmoid have no signature
-        return []
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    parameters = signature_of(function).parameters.values()
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 

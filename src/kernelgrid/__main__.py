@@ -1,0 +1,3 @@
+from kernelgrid.starter.command import main
+
+main()
