@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import _library  # noqa: F401
@@ -9,6 +10,7 @@ import _library  # noqa: F401
 from kernelgrid.analysis.findings import examine
 from kernelgrid.analysis.run import load_run
 from kernelgrid.compare.arguments import add_comparison
+from kernelgrid.profiling.stored import read_profiles
 from kernelgrid.report.gallery import write_gallery
 from kernelgrid.report.publish import judge, publish
 from kernelgrid.store import StoreError
@@ -20,11 +22,13 @@ def main() -> None:
     parser.add_argument("--figures", type=Path, default=Path("report/figures"), help="plot.py's folder")
     parser.add_argument("--output", type=Path, default=Path("report/index.html"), help="the page")
     parser.add_argument("--gallery", type=Path, help="also lay the figures out here, for snakemake --report")
+    parser.add_argument("--profiles", type=Path, nargs="*", default=[], help="operator tables to show")
     add_comparison(parser)
     args = parser.parse_args()
     try:
+        verdict = judge(examine(load_run(args.results)), args.compare, args.results)
         publish(
-            judge(examine(load_run(args.results)), args.compare, args.results),
+            replace(verdict, profiles=read_profiles(args.profiles)),
             figures=args.figures,
             templates=Path(__file__).resolve().parents[1] / "report",
             page=args.output,

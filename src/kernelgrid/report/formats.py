@@ -25,7 +25,8 @@ def number(value: float) -> str:
         return "0"
     if not 1e-3 <= abs(value) < 1e7:
         return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+    power = math.floor(math.log10(abs(float(f"{value:.3g}"))))  # of the rounded value: 9.999 is 10.0
+    return f"{value:,.{max(0, 2 - power)}f}"
 
 
 @_or_missing

@@ -17,6 +17,7 @@ from kernelgrid.compare.changes import CHANGES
 from kernelgrid.report import formats, tables
 from kernelgrid.report.chart import safe_name
 from kernelgrid.report.figures import Figure, read_figures
+from kernelgrid.report.profiles import profile_tables
 from kernelgrid.report.verdict import Verdict, change_caveat, change_rule, change_tally
 from kernelgrid.store import StoreError
 
@@ -87,6 +88,8 @@ def _sections(verdict: Verdict, images: list[Image]) -> Iterator[Section]:
         yield Section(f"kernel-{safe_name(kernel)}", kernel, "kernel.html.j2", about | {"tables": listings})
     for name in dict.fromkeys(image.figure.subject for image in images if image.figure.section == "sweep"):
         yield Section(f"sweep-{safe_name(name)}", name, "sweep.html.j2", {"images": pictures("sweep", name)})
+    if profiles := [(profile, profile_tables(profile)) for profile in verdict.profiles]:
+        yield Section("profiles", "Profiles", "profiles.html.j2", {"profiles": profiles})
     if len(run.launch):
         launch = {"images": pictures("launch", "overhead"), "tables": tables.launch_tables(run)}
         yield Section("launch", "Launch overhead", "launch.html.j2", launch)

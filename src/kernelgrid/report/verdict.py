@@ -8,6 +8,7 @@ from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.ranking import device_times
 from kernelgrid.analysis.run import Run
 from kernelgrid.compare.changes import Changes
+from kernelgrid.profiling.stored import Profile
 from kernelgrid.report import formats
 from kernelgrid.schema import STATUSES
 
@@ -28,6 +29,7 @@ class Verdict:
     changes: Changes | None = None
     comparison_problem: str = ""  # why a comparison that was asked for is missing
     stored_in: str = ""  # the folder of a run that was rendered, not measured
+    profiles: tuple[Profile, ...] = ()
 
     @property
     def run(self) -> Run:

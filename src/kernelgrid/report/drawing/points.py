@@ -89,10 +89,14 @@ def _frame(figure: Figure, keys: list[Key], x_label: str, y_label: str, left: fl
 
 def sweep(data: pd.DataFrame, *, looks: Looks, panels: list[str], x_label: str) -> Figure:
     keys = [Key(name, *look) for name, look in looks.items()]
+    # A panel's title has little room, so what all have in common goes on a line of its own.
+    shared = [word for word in panels[0].split()[1:] if all(word in panel.split() for panel in panels)]
     columns = min(2, len(panels))
     rows, panel_pt = math.ceil(len(panels) / columns), 140 if columns > 1 else 210
-    top, width = 6 + LINE_PT * canvas.legend_rows(keys), (WIDTH_PT - 16) / columns
+    top, width = 6 + LINE_PT * (canvas.legend_rows(keys) + 1), (WIDTH_PT - 16) / columns
     figure = canvas.new_figure(WIDTH_PT, top + rows * panel_pt + 16)
+    note = canvas.fit(" ".join(shared), WIDTH_PT - 16, 8)
+    canvas.write(figure, 8, figure.get_figheight() * 72 - top + 8, note, color=MUTED, size=8)
     for index, panel in enumerate(panels):
         row, column = divmod(index, columns)
         points = data[data["panel"] == panel]
@@ -108,7 +112,7 @@ def sweep(data: pd.DataFrame, *, looks: Looks, panels: list[str], x_label: str) 
                 look = {"color": colour, "marker": marker, "markersize": 5, "markeredgewidth": 0.3, "lw": 1.3}
                 sns.lineplot(line, x="x", y="time_us", estimator=None, errorbar=None, ax=axes, **look)
         canvas.set_scales(axes, _option_scale(points["x"]), y)
-        title = canvas.fit(panel, width - 16, 8)
+        title = canvas.fit(" ".join(word for word in panel.split() if word not in shared), width - 16, 8)
         canvas.write(figure, left + width - 12, below + panel_pt - 9, title, ha="right", size=8)
     _frame(figure, keys, x_label, "Device time (µs)", 40, top)
     return figure
