@@ -22,7 +22,7 @@ def kernelgrid_unpin(spans: tl.tensor, LINE: tl.constexpr) -> None:
     start, end = tl.load(spans + 2 * tl.program_id(1)), tl.load(spans + 2 * tl.program_id(1) + 1)
     for base in range(start + tl.program_id(0) * 128 * LINE, end, tl.num_programs(0) * 128 * LINE):
         line = tl.minimum(base + tl.arange(0, 128) * LINE, (end - 1) // LINE * LINE)
-        demote = "applypriority.global.L2::evict_normal [$1], 128; mov.u32 $0, 0;"
+        demote: tl.constexpr = "applypriority.global.L2::evict_normal [$1], 128; mov.u32 $0, 0;"
         tl.inline_asm_elementwise(demote, "=r,l", [line], tl.int32, is_pure=False, pack=1)
 
 
