@@ -136,6 +136,7 @@ rule report:
         TABLES,
         "report/figures/figures.json",
         stamp("plot"),
+        profiles=profile_tables,
     output:
         "results/summary.txt",
         "results/summary.md",
@@ -155,9 +156,10 @@ rule report:
         "Write the report"
     shell:
         "{params.command} --compare {params.compare:q} --gallery {output.gallery:q} --output {output.page:q}"
-        " > {log:q} 2>&1"
+        " --profiles {input.profiles:q} > {log:q} 2>&1"
 
 
 include: "rules/tasks.smk"
 include: "rules/upkeep.smk"
 include: "rules/report.smk"
+include: "rules/profile.smk"

@@ -137,6 +137,24 @@ VALIDATION = pa.schema(
 # `name` is `copy` or `memory_peak` (GB/s), or a matrix product's dtype or `tf32` (TFLOP/s).
 CEILINGS = pa.schema([("name", TEXT), ("value", REAL), ("unit", TEXT), *PROVENANCE])
 
+# A profiled cell's operators. Every amount is a mean per call of the provider.
+OPERATORS = pa.schema(
+    [
+        *IDENTITY,
+        ("provider", TEXT),  # kernel | eager
+        ("kind", TEXT),  # total (the whole call) | operator (on the host) | device (a kernel, copy or fill)
+        ("name", TEXT),
+        ("input_shapes", TEXT),
+        ("calls", REAL),
+        ("self_cpu_us", REAL),
+        ("cpu_us", REAL),
+        ("device_us", REAL),
+        ("allocated_bytes", REAL),
+        *PROVENANCE,
+        *ORIGIN,
+    ]
+)
+
 LAUNCH = pa.schema(
     [
         ("arguments", TEXT),  # tensors | descriptors

@@ -55,7 +55,7 @@ def compare(got: torch.Tensor, expected: Expected, poison: int) -> dict[str, Any
     row = {
         "output": expected.name,
         "elements": len(values),
-        "unwritten": _still_poisoned(values, eager, poison) if errors.worst > 1 else 0,
+        "unwritten": _unwritten(values, eager, target, poison) if errors.worst > 1 else 0,
         "nonfinite_mismatches": errors.nonfinite,
         "elements_over": list(errors.over),
         "element_error": max(errors.worst, 0.0),
@@ -80,9 +80,16 @@ def _ratio(error: float, scale: float) -> float:
     return error / scale if scale else math.inf if error else 0.0
 
 
-def _still_poisoned(values: torch.Tensor, eager: torch.Tensor, poison: int) -> int:
+def still_poisoned(values: torch.Tensor, eager: torch.Tensor, poison: int) -> torch.Tensor:
     pattern = bits(torch.full((values.itemsize,), poison, dtype=torch.uint8).view(values.dtype)).item()
-    return int(((bits(values) == pattern) & (bits(eager) != pattern)).sum())
+    return (bits(values) == pattern) & (bits(eager) != pattern)
+
+
+def _unwritten(values: torch.Tensor, eager: torch.Tensor, target: Target, poison: int) -> int:
+    """In an 8-bit type a right value often has the poison's bits, so the element must also be off."""
+    at = still_poisoned(values, eager, poison).nonzero()[:, 0]
+    got = bits(values)[at].view(values.dtype).double()
+    return int((~((got - target.truth[at].double()).abs() <= target.allowance[at])).sum())
 
 
 def _errors(values: torch.Tensor, eager: torch.Tensor, target: Target) -> Errors:
@@ -90,7 +97,7 @@ def _errors(values: torch.Tensor, eager: torch.Tensor, target: Target) -> Errors
     for start in range(0, len(values), _CHUNK):
         part = slice(start, start + _CHUNK)
         truth = target.truth[part]
-        error, mismatched = _distance(values[part], eager[part], truth)
+        error, mismatched = _distance(values[part], eager[part], truth, target.allowance[part])
         scaled = error / target.allowance[part]
         total.squared_allowances += torch.dot(scaled, scaled).item()
         total.squared_error += torch.dot(error, error).item()
@@ -109,7 +116,7 @@ def _errors(values: torch.Tensor, eager: torch.Tensor, target: Target) -> Errors
 
 
 def _distance(
-    values: torch.Tensor, eager: torch.Tensor, truth: torch.Tensor
+    values: torch.Tensor, eager: torch.Tensor, truth: torch.Tensor, allowance: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The finite errors, and where NaN or an infinity is neither as in the truth nor as in eager's result."""
     got = values.double()
@@ -122,5 +129,10 @@ def _distance(
     def same(other: torch.Tensor) -> torch.Tensor:
         return (got == other) | (got.isnan() & other.isnan())
 
-    mismatched = ~(error.isfinite() | same(truth) | same(eager.double()))
+    largest = torch.finfo(values.dtype).max if values.is_floating_point() else math.inf
+    overflows = got.isinf() & (truth * got.sign() + allowance >= largest)
+    # Once a term has overflowed, the order of a sum decides between NaN and either infinity.
+    only_the_result = (truth.abs() > largest) & (truth.abs() <= torch.finfo(torch.float32).max)
+    unsettled = truth.isfinite() & ~eager.double().isfinite() & ~only_the_result
+    mismatched = ~(error.isfinite() | same(truth) | same(eager.double()) | overflows | unsettled)
     return error.nan_to_num_(0, 0), mismatched

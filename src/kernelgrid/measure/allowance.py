@@ -1,5 +1,6 @@
-"""How large an error each element of an output may have. docs/method.md gives the reasoning."""
+"""How large an error each element of an output may have. docs/verdicts.md gives the reasoning."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,11 @@ import torch
 _ROUNDINGS = 16
 # Eager's unexplained errors excuse others within this many powers of two of the same magnitude.
 _NEIGHBOURHOOD = 6
+# An error above this many roundings of the largest value excuses others only if this share has one too.
+_GROSS, _COMMON = 2, 1 / 8
 # A step in the reference, such as a threshold, is not sensitivity to rounding.
 _MOST_CANCELLATION = 4096
+_FLOAT64_GAIN = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
 _SAMPLE = 1 << 16
 _RMS_OF_ROUNDING = 12**-0.5
 
@@ -39,28 +43,28 @@ def target_for(truth: torch.Tensor, sensitivity: torch.Tensor, eager: torch.Tens
     """All three tensors are flat."""
     if not eager.is_floating_point() or not eager.numel():
         # A quarter, so that an integer that is off by one is over the default limit of two allowances.
-        allowance = (eager.double() - truth.double()).abs_().clamp_(min=0.25)
-        return Target(truth, allowance, 0.0)
+        allowance = torch.maximum((eager.double() - truth.double()).abs_(), sensitivity).clamp_(min=0.25)
+        return Target(truth, allowance, math.sqrt(sensitivity.count_nonzero().item()))
 
-    truth = _overflowed(truth.double(), eager.dtype)
+    truth = _saturated(truth.double(), eager.dtype)
     spacing = ulp(truth, eager.dtype)
     own_rounding = truth.abs().nan_to_num_(0, 0).mul_(epsilon)
-    most = _MOST_CANCELLATION * own_rounding.max().item()
+    largest = min(own_rounding.max().item() / epsilon, torch.finfo(eager.dtype).max)
+    most = _MOST_CANCELLATION * epsilon * largest
     noise = torch.fmax(own_rounding, sensitivity.clamp(max=most).sub_(own_rounding), out=own_rounding)
     eager_error = (eager.double() - truth).abs_().nan_to_num_(0, 0)
 
     allowance = torch.maximum(spacing, noise * _noise_factor(eager_error, spacing, noise))
-    _excuse_what_eager_misses(allowance, eager_error, truth)
+    _excuse_what_eager_misses(allowance, eager_error, truth, _GROSS * torch.finfo(eager.dtype).eps * largest)
     rounding = torch.maximum(spacing, noise.mul_(_ROUNDINGS), out=spacing).div_(allowance)
     return Target(truth, allowance, _RMS_OF_ROUNDING * torch.linalg.vector_norm(rounding).item())
 
 
-def _overflowed(truth: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Beyond the type's range the right answer is an infinity, or its largest value if it has none."""
+def _saturated(truth: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In a type without infinities, the right answer beyond the range is the largest value."""
     if dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
         return truth.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    rounded = truth.to(dtype).double()
-    return torch.where(rounded.isinf(), rounded, truth)
+    return truth
 
 
 def _noise_factor(eager_error: torch.Tensor, spacing: torch.Tensor, noise: torch.Tensor) -> float:
@@ -72,13 +76,24 @@ def _noise_factor(eager_error: torch.Tensor, spacing: torch.Tensor, noise: torch
 
 
 def _excuse_what_eager_misses(
-    allowance: torch.Tensor, eager_error: torch.Tensor, truth: torch.Tensor
+    allowance: torch.Tensor, eager_error: torch.Tensor, truth: torch.Tensor, gross: float
 ) -> None:
-    """A formula that cancels inside, such as 1 + erf(x), is poor on a whole range of values."""
+    """A formula that cancels inside, such as 1 + erf(x), is poor on a whole range of values.
+
+    A rare and gross miss is a value on the wrong side of a threshold, and excuses only its own element.
+    """
     missed = (eager_error > allowance).nonzero()[:, 0]
     if not len(missed):
         return
-    binade = truth.abs().view(torch.int64).bitwise_right_shift_(52)
-    worst = truth.new_zeros(2048).scatter_reduce_(0, binade[missed], eager_error[missed], "amax")
+    binade = truth.abs().view(torch.int64).bitwise_right_shift_(52).bitwise_and_(2047)
+    errors, places = eager_error[missed], binade[missed]
+    allowance[missed] = errors
+    if errors.max() > gross:
+        peers = torch.bincount(binade, minlength=2048)
+        common = torch.bincount(places[errors > gross], minlength=2048) > _COMMON * peers + 1
+        errors = errors * ((errors <= gross) | common[places])
+    worst = truth.new_zeros(2048).scatter_reduce_(0, places, errors, "amax")
     nearby = torch.nn.functional.max_pool1d(worst[None], 2 * _NEIGHBOURHOOD + 1, 1, _NEIGHBOURHOOD)[0]
+    # Where the formula cancels to zero even in float64, the truth is no better than float64 allows.
+    nearby[0].clamp_(min=worst.max() * _FLOAT64_GAIN)
     torch.maximum(allowance, nearby[binade], out=allowance)

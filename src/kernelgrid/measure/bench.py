@@ -8,7 +8,7 @@ import torch
 from kernelgrid.measure.accuracy import compare
 from kernelgrid.measure.guards import GuardAllocations, Guarded
 from kernelgrid.measure.operator import Operator
-from kernelgrid.measure.tensors import Inputs, map_tensors, storage_bytes, tensors_in, view_on
+from kernelgrid.measure.tensors import Inputs, bits, map_tensors, storage_bytes, tensors_in
 from kernelgrid.measure.trial import Trial
 
 # The bytes around inputs, and in and around outputs. 0xFF is NaN in the usual float types, and the others are
@@ -32,7 +32,7 @@ def output_layouts(inputs: Inputs, results: list[torch.Tensor]) -> list[torch.Te
 
 
 class Bench:
-    """Both checks and the timing use the same addresses, which exposes a kernel that remembers by address."""
+    """Both checks and the timing use the same tensors and addresses, which exposes a kernel that remembers."""
 
     def __init__(self, operator: Operator, tuning: dict[str, Any]) -> None:
         self.operator, self.tuning = operator, tuning
@@ -44,8 +44,26 @@ class Bench:
         self.kernel: Callable[..., Any]
 
     def check(self, trial: Trial, stage: str, synchronize: Callable[[], None]) -> list[dict[str, Any]]:
-        """Runs the kernel once. Returns a `schema.CHECK` per output, or raises a KernelFault."""
+        """Returns a `schema.CHECK` per output and distinct result, or raises a KernelFault."""
         band, poison = _PATTERNS[stage]
+
+        def compared(outputs: list[torch.Tensor]) -> list[dict[str, Any]]:
+            pairs = zip(outputs, trial.expected, strict=True)
+            return [compare(got, expected, poison) | {"stage": stage} for got, expected in pairs]
+
+        outputs = self._call(trial, band, poison, synchronize)
+        checks = compared(outputs)
+        if stage == "repeat":
+            # Timing calls it again and again on the same values, so such a call must be right too.
+            earlier = [bits(each).clone() for each in outputs]
+            outputs = self._call(trial, band, poison, synchronize)
+            if not all(map(torch.equal, earlier, map(bits, outputs))):
+                checks += compared(outputs)
+        return checks
+
+    def _call(
+        self, trial: Trial, band: int, poison: int, synchronize: Callable[[], None]
+    ) -> list[torch.Tensor]:
         self._load_inputs(trial.inputs, band)
         self.kernel = self.operator.kernel(self.tuning, self._poisoned_out(trial, poison))
         with GuardAllocations(self.operator.case.device, poison) as allocations:
@@ -54,8 +72,7 @@ class Bench:
         self.allocated = allocations.buffers
         self.check_bands()
         self._check_inputs_unchanged()
-        pairs = zip(self._outputs(result, trial), trial.expected, strict=True)
-        return [compare(got, expected, poison) | {"stage": stage} for got, expected in pairs]
+        return self._outputs(result, trial)
 
     def check_bands(self) -> None:
         for buffer in (*self.buffers.values(), *self.allocated):
@@ -85,9 +102,7 @@ class Bench:
                     homes[content.data_ptr()], self.originals[home] = home, content
                 if index in in_place:
                     self.writable.add(homes[content.data_ptr()])
-        self.inputs = map_tensors(
-            lambda each: view_on(homes[storage_bytes(each).data_ptr()].storage, each), inputs
-        )
+        self.inputs = map_tensors(lambda each: homes[storage_bytes(each).data_ptr()].view(each), inputs)
 
     def _poisoned_out(self, trial: Trial, poison: int) -> list[torch.Tensor] | None:
         if not self.operator.file.takes_out:
@@ -98,7 +113,7 @@ class Bench:
         for expected, layout in zip(returned, layouts, strict=True):
             buffer = self._buffer(expected.name, expected.name, layout.nbytes, expected.eager.device)
             buffer.fill(poison)
-            out.append(view_on(buffer.storage, layout))
+            out.append(buffer.view(layout))
         return out
 
     def _check_inputs_unchanged(self) -> None:

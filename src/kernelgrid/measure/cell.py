@@ -58,7 +58,12 @@ def draw(operator: Operator, seed: int) -> Inputs:
 
 
 def measure_cell(session: Session, cell: Cell, report: Report) -> None:
-    """Reports the kernel row's fields, with each provider's row under `times`. A failure is an outcome."""
+    """Reports the kernel row's fields, with each provider's row under `times`."""
+    attempt(_check_and_time, session, cell, report)
+
+
+def attempt(steps: Callable[..., None], session: Session, cell: Cell, report: Report) -> None:
+    """Runs `steps(session, cell, operator, enter, report)`, and reports a failure as an outcome."""
     stage = ""
 
     def enter(name: str) -> None:
@@ -73,7 +78,7 @@ def measure_cell(session: Session, cell: Cell, report: Report) -> None:
         operator = open_operator(cell)
         report(tolerance_json=to_json(operator.file.optional("TOLERANCE", {})))
         with operator.file.running(operator.case):
-            _check_and_time(session, cell, operator, enter, report)
+            steps(session, cell, operator, enter, report)
         report(outcome="measured", reason="")
     except (Exception, SystemExit) as error:
         traceback.print_exception(error, file=sys.stderr)

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
+import triton
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 
 from kernelgrid.measure.bench import KernelFault
@@ -16,6 +18,13 @@ _BEYOND_THE_HARDWARE = re.compile(
     "|too many resources requested|exceeds triton maximum tensor numel",
     re.IGNORECASE,
 )
+
+
+_FRAMEWORKS = [Path(package.__file__ or "").parent for package in (torch, triton)]
+
+
+class Unsuitable(Exception):
+    """The cell cannot be tried, through no fault of the kernel."""
 
 
 def describe(error: BaseException) -> str:
@@ -30,6 +39,8 @@ def describe(error: BaseException) -> str:
 def classify(error: BaseException, stage: str, own_files: Collection[str]) -> tuple[str, str]:
     if isinstance(error, KernelFault):
         return "wrong", str(error) if stage == "the first check" else f"{error} (in {stage})"
+    if isinstance(error, Unsuitable):
+        return "skipped", str(error)
     if isinstance(error, FileError):
         return "error", str(error)
     if isinstance(error, SystemExit):
@@ -41,8 +52,19 @@ def classify(error: BaseException, stage: str, own_files: Collection[str]) -> tu
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename in own_files]
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    deliberate = (frames[-1].line or "").startswith(("raise", "assert")) and bool(own)
-    by_the_framework = any(part in ("triton", "torch") for part in Path(frames[-1].filename).parts)
-    if stage == "the first check" and deliberate and not by_the_framework:
+    if stage == "the first check" and own and _is_deliberate(error, frames):
         return "refused", f"the kernel raised {describe(error)}{place}"
     return "error", f"{describe(error)}{place}, in {stage}"
+
+
+def _is_deliberate(error: BaseException, frames: traceback.StackSummary) -> bool:
+    """Whether a check by the kernel's author raised it, and not torch, Triton or Python itself."""
+    last = next(
+        frame for frame in reversed(frames) if not any(map(Path(frame.filename).is_relative_to, _FRAMEWORKS))
+    )
+    line = last.line or ""
+    if line.startswith(("raise", "assert")):
+        return last is frames[-1]
+    return line.startswith(("torch._check", "torch._assert")) or isinstance(
+        error, CompileTimeAssertionFailure
+    )

@@ -19,6 +19,14 @@ class Guarded:
         # A storage of its own, so that the kernel sees the usual storage offset.
         self.storage = self.whole.untyped_storage()[BAND_BYTES : BAND_BYTES + size]
         self.byte = 0
+        self._views: dict[Any, torch.Tensor] = {}
+
+    def view(self, like: torch.Tensor) -> torch.Tensor:
+        """The body, laid out as `like`: the same object each time, unless its user has reshaped it."""
+        layout = _layout(like)
+        if layout not in self._views or _layout(self._views[layout]) != layout:
+            self._views[layout] = view_on(self.storage, like)
+        return self._views[layout]
 
     def fill(self, byte: int, content: torch.Tensor | None = None) -> None:
         """Sets the bands to `byte`, and the body to `content` or to `byte` as well."""
@@ -38,6 +46,10 @@ class Guarded:
             return f"wrote outside {self.name}: {len(after)} bytes changed, up to {reach} past its end"
         reach = BAND_BYTES - int(before[0])
         return f"wrote outside {self.name}: {len(before)} bytes changed, up to {reach} before its start"
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 class GuardAllocations(TorchDispatchMode):

@@ -22,7 +22,13 @@ class Trial:
 def prepare_trial(operator: Operator, inputs: Inputs) -> Trial:
     names = operator.input_names(inputs)
     after = copy_of(inputs)
+    generators = _generator_states(operator.case.device)
     returned = [each.detach() for each in tensors_in(operator.reference(*after))]
+    # Its two runs would differ, and that would count as eager's error and excuse any kernel.
+    if generators != _generator_states(operator.case.device) and not _same_values(
+        returned, operator.reference(*copy_of(inputs))
+    ):
+        raise FileError("the reference draws random numbers; draw them in inputs() and pass them in")
     updated = [index for index in range(len(inputs)) if not _same_values(inputs[index], after[index])]
     if undeclared := [names[index] for index in updated if index not in operator.in_place(inputs)]:
         raise FileError(
@@ -48,6 +54,11 @@ def prepare_trial(operator: Operator, inputs: Inputs) -> Trial:
             expect(label, eager, target_for(flat(truth), flat(sensitivity), flat(eager), epsilon))
         )
     return Trial(inputs, len(returned), updated, expected)
+
+
+def _generator_states(device: torch.device) -> list[bytes]:
+    owners = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+    return [owner.get_rng_state().numpy().tobytes() for owner in owners]
 
 
 def _returned_names(count: int, differentiated: list[str]) -> list[str]:

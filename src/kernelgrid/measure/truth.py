@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ Outputs = Callable[[Inputs], list[torch.Tensor]]
 
 # With 8 trials, the odds that an element's sensitivity reads ten times too low are near 1e-9.
 _TRIALS = 8
+# An integer moves by a whole step or not at all, so its nudge must span all that a kernel may round.
+_INTEGER_NUDGE = 16
 
 
 def _widened(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
@@ -59,12 +62,6 @@ def truth_and_sensitivity(
     def exact(tensor: torch.Tensor) -> torch.Tensor:
         return _widened(tensor, copy=True)
 
-    def nudged(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point():
-            return exact(tensor)
-        nudge = torch.empty_like(tensor, dtype=torch.float64).uniform_(1 - 2 * epsilon, 1 + 2 * epsilon)
-        return nudge.mul_(tensor if tensor.itemsize > 1 else tensor.float())
-
     strict = True
     try:
         truths = _in_float64(outputs, map_tensors(exact, inputs), strict)
@@ -76,12 +73,30 @@ def truth_and_sensitivity(
 
     truths = [real_valued(each) for each in truths]
     moves = [torch.zeros_like(each, dtype=torch.float64) for each in truths]
-    for _ in range(_TRIALS):
-        trial = map(real_valued, _in_float64(outputs, map_tensors(nudged, inputs), strict))
+
+    def record(nudged: Inputs, floating: bool) -> None:
+        trial = map(real_valued, _in_float64(outputs, nudged, strict))
         for truth, move, moved in zip(truths, moves, trial, strict=False):
-            if truth.is_floating_point() and moved.shape == truth.shape:
-                torch.fmax(move, (moved - truth).abs_(), out=move)
+            if truth.is_floating_point() == floating and moved.shape == truth.shape:
+                torch.fmax(move, (moved.double() - truth.double()).abs_(), out=move)
+
+    kinds = {each.is_floating_point() for each in truths}
+    for _ in range(_TRIALS if True in kinds else 0):
+        record(map_tensors(partial(_nudged, epsilon), inputs), floating=True)
+    for seed in range(_TRIALS // 2 if False in kinds else 0):
+        for sign in (1, -1):  # one of two opposite nudges crosses a step that is near
+            torch.manual_seed(seed)
+            record(map_tensors(partial(_nudged, sign * _INTEGER_NUDGE * epsilon), inputs), floating=False)
     return list(zip(truths, moves, strict=True))
+
+
+def _nudged(epsilon: float, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return _widened(tensor, copy=True)
+    nudge = torch.empty_like(tensor, dtype=torch.float64).uniform_(1 - 2 * abs(epsilon), 1 + 2 * abs(epsilon))
+    if epsilon < 0:
+        nudge.neg_().add_(2)
+    return nudge.mul_(tensor if tensor.itemsize > 1 else tensor.float())
 
 
 def real_valued(tensor: torch.Tensor) -> torch.Tensor:

@@ -203,6 +203,7 @@ class Config(_Model):
     compare: Comparison = Comparison()
     run: Text | None = None  # the stored run that the rules `save` and `render` act on
     only: Annotated[list[Text], BeforeValidator(_list_or_empty)] = []
+    profile: Annotated[list[Text], BeforeValidator(_list_or_empty)] = []  # for the rules `profile` and `ncu`
     experiments: Annotated[list[Experiment], BeforeValidator(_list_or_empty)]
 
 

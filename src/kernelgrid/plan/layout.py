@@ -11,6 +11,8 @@ CELLS = f"{RESULTS}/cells"
 TASKS = f"{RESULTS}/tasks"
 PROFILES = f"{RESULTS}/profiles"
 LOGS = f"{RESULTS}/logs"
+EDGES = f"{RESULTS}/edges"
+EDGE_LOGS = f"{LOGS}/edges"
 DAMAGED = f"{RESULTS}/damaged"
 PLANS = f"{RESULTS}/.plans"
 # Followed by a number of cores: the output of rule `compile`.

@@ -68,18 +68,18 @@ def plan_study(
         warn(f"{problem}. This kernel's cells fail; the others still run.")
     entries = {key: value for key, value in document.items() if key in Config.model_fields}
     digests = stage_digests(plan, config.compare, workflow)
-    return Study(entries, _keep(to_json(plan), "json"), outputs, count, digests)
+    return Study(entries, keep(to_json(plan), "json"), outputs, count, digests)
 
 
 def save_study(study: Study) -> str:
-    return _keep(to_json(study), "study")
+    return keep(to_json(study), "study")
 
 
 def load_study(path: str) -> Study:
     return Study(**json.loads(Path(path).read_text(encoding="utf-8")))
 
 
-def _keep(text: str, suffix: str) -> str:
+def keep(text: str, suffix: str) -> str:
     """Writes a file named by its content, in one step, since jobs of another run may be reading it."""
     content = text.encode()
     path = Path(PLANS, f"{hashlib.sha256(content).hexdigest()[:16]}.{suffix}")

@@ -12,8 +12,8 @@ from kernelgrid.spec import Plan, PlannedCell, label
 
 def narrow(plan: Plan, only: list[str], study: Path) -> tuple[Plan, list[str]]:
     """The plan of the chosen cells and of those already measured, and the files that jobs are to make."""
-    if selectors := [each.strip() for entry in only for each in entry.split(",") if each.strip()]:
-        chosen = _choose(plan, selectors)
+    if selectors := selectors_in(only):
+        chosen = choose(plan, selectors)
     else:
         return plan, result_files(plan)
     wanted = [each.path for each in plan.cells if each.path and each.cell.key in chosen]
@@ -32,7 +32,11 @@ def narrow(plan: Plan, only: list[str], study: Path) -> tuple[Plan, list[str]]:
     return replace(plan, cells=tuple(cells), tasks=tuple(tasks)), wanted
 
 
-def _choose(plan: Plan, selectors: list[str]) -> set[str]:
+def selectors_in(entries: list[str]) -> list[str]:
+    return [each.strip() for entry in entries for each in entry.split(",") if each.strip()]
+
+
+def choose(plan: Plan, selectors: list[str]) -> set[str]:
     described = {each.cell.key: _words(each) for each in plan.cells}
     tasks = {task.name for task in plan.tasks}
     vocabulary = tasks.union(*described.values())

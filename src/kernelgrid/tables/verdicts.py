@@ -2,10 +2,11 @@
 
 import bisect
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from kernelgrid.plan import spelling
 from kernelgrid.schema import ERROR_STEPS
 from kernelgrid.spec import Tolerance
 
@@ -23,25 +24,31 @@ class Limits:
 _NAMES = [each.name for each in fields(Limits)]
 
 
-def limits_for(row: Row, tolerances: Iterable[Tolerance]) -> Limits:
+def limits_for(row: Row, tolerances: Sequence[Tolerance]) -> Limits:
     """The config wins over the kernel file, and in both an entry for the dtype wins over one for all."""
     own = json.loads(row.get("tolerance_json") or "{}")
     if not isinstance(own, dict):
         raise ValueError("it is not a dict")
-    chosen = {name: value for name, value in own.items() if not isinstance(value, dict)}
-    chosen |= own.get(row["dtype"], {})
-    for name, value in chosen.items():
-        if name not in _NAMES or not isinstance(value, int | float):
+    by_dtype = {spelling.dtype(name): value for name, value in own.items() if isinstance(value, dict)}
+    general = {name: value for name, value in own.items() if not isinstance(value, dict)}
+    for name, value in (item for entry in (general, *by_dtype.values()) for item in entry.items()):
+        if name not in _NAMES or type(value) not in (int, float) or not value >= 0:
             raise ValueError(f"{name!r}: {value!r} is no limit; give numbers for {', '.join(_NAMES)}")
-    matching = [
-        each for each in tolerances if each.kernel == row["kernel"] and each.dtype in (None, row["dtype"])
+    configured = [
+        {name: getattr(each, name) for name in _NAMES if getattr(each, name) is not None}
+        for dtype in (None, row["dtype"])
+        for each in tolerances
+        if (each.kernel, each.dtype) == (row["kernel"], dtype)
     ]
-    for entry in sorted(matching, key=lambda each: each.dtype is not None):
-        chosen |= {name: getattr(entry, name) for name in _NAMES if getattr(entry, name) is not None}
-    return Limits(**chosen)
+    limits = Limits()
+    for entry in (general, by_dtype.get(row["dtype"], {}), *configured):
+        if entry.keys() & {"element", "norm"}:  # a weaker entry's fixed limits would switch these off
+            limits = replace(limits, max_abs_error=None, max_rel_error=None)
+        limits = replace(limits, **entry)
+    return limits
 
 
-def judge(row: Row, tolerances: Iterable[Tolerance] = ()) -> tuple[str, str]:
+def judge(row: Row, tolerances: Sequence[Tolerance] = ()) -> tuple[str, str]:
     """The status and reason of a cell file's kernel row."""
     try:
         limits = limits_for(row, tolerances)

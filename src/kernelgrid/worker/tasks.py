@@ -18,6 +18,8 @@ from kernelgrid.measure import interpreter
 from kernelgrid.measure.ceilings import measure_ceilings
 from kernelgrid.measure.cell import Report, Session, measure_cell, measure_host_times
 from kernelgrid.measure.device import Device, open_device
+from kernelgrid.profiling.marked import launch_marked
+from kernelgrid.profiling.trace import profile_cell
 from kernelgrid.spec import Environment
 from kernelgrid.worker.ahead import compile_case
 from kernelgrid.worker.child import WAITING
@@ -26,6 +28,8 @@ TASKS: dict[str, Callable[[Session, Any, Report], None]] = {
     "cell": measure_cell,
     "host": measure_host_times,
     "compile": compile_case,
+    "profile": profile_cell,
+    "marked": launch_marked,
     "ceilings": lambda session, _, report: _ceilings(session, report),
     "launch": lambda session, settings, report: report(rows=experiment.run(settings, session.device.type)),
 }

@@ -1,0 +1,72 @@
+from functools import cache
+
+from kernelgrid.edges.study import probe_study
+
+
+localrules:
+    edges,
+
+
+@cache
+def probes():
+    """Planned only when a rule of this file is in the run."""
+    return probe_study(STUDY)
+
+
+def with_probes(script, *arguments, **details):
+    """As `command`, with the probes' plan."""
+    return lambda wildcards, output: command(script, "--plan", probes().plan_path, *arguments, **details)(
+        wildcards, output
+    )
+
+
+rule probe:
+    """Check one kernel on one awkward input. As with `measure`, its name holds a hash, so it needs no input."""
+    output:
+        "results/edges/{cell}.parquet",
+    log:
+        "results/logs/edges/{cell}.log",
+    conda:
+        MEASURE_ENV
+    resources:
+        gpu=1,
+    params:
+        command=with_probes("measure", "--gpus", STUDY.gpus, flags=["-S"]),
+    message:
+        "Probe {wildcards.cell}"
+    shell:
+        "{params.command} --output {output:q} --log {log:q}"
+
+
+rule edges:
+    """Try every kernel on awkward inputs. The table is no output, or a failure would delete it."""
+    input:
+        lambda wildcards: probes().outputs,
+    log:
+        "results/logs/edges.log",
+    conda:
+        ANALYSIS_ENV
+    params:
+        command=with_probes("edges"),
+    message:
+        "Judge the probes"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"
+
+
+rule sanitize:
+    """Run the cells under compute-sanitizer."""
+    log:
+        "results/logs/sanitize.log",
+    conda:
+        MEASURE_ENV
+    resources:
+        gpu=1,
+    params:
+        command=command(
+            "sanitize", "--plan", STUDY.plan_path, "--tool", STUDY.config.sanitizer, "--only", *STUDY.config.only
+        ),
+    message:
+        "Run the cells under compute-sanitizer"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"

@@ -1,0 +1,31 @@
+"""Judge a plan's probes, write their table, and exit with 1 if one is wrong, raised or hung."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import _library
+
+from kernelgrid.edges.results import edge_rows
+from kernelgrid.spec import Plan
+from kernelgrid.store import StoreError
+from kernelgrid.tables.findings import publish
+from kernelgrid.tables.validate import as_typed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", required=True, help="a plan of probes under results/.plans/")
+    parser.add_argument("--output", type=Path, default=Path("results/edges.parquet"))
+    arguments = parser.parse_args()
+    reproduce = [as_typed(sys.executable), as_typed(f"{_library.SCRIPTS}/reproduce.py")]
+    try:
+        plan = Plan.read(arguments.plan)
+        reproduce += ["--plan", arguments.plan] if plan.tolerances else []
+        return publish(edge_rows(plan, reproduce), arguments.output)
+    except (StoreError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""Run a plan's cells under compute-sanitizer, write their table, and exit with 1 if one fails."""
+
+import argparse
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+
+import _library
+
+from kernelgrid.plan.subset import chosen_cells
+from kernelgrid.sanitize.results import sanitizer_rows
+from kernelgrid.sanitize.tool import SanitizerError, find_sanitizer, run_under
+from kernelgrid.spec import Plan
+from kernelgrid.tables.findings import publish
+from kernelgrid.tables.validate import as_typed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", required=True, help="a plan under results/.plans/")
+    parser.add_argument("--tool", default="memcheck")
+    parser.add_argument("--only", nargs="*", default=[], help="selectors, as in the config")
+    parser.add_argument("--output", type=Path, default=Path("results/sanitize.parquet"))
+    arguments = parser.parse_args()
+    again = [as_typed(sys.executable), as_typed(__file__), "--plan", arguments.plan, "--tool", arguments.tool]
+    inside = [sys.executable, f"{_library.SCRIPTS}/bare.py"]
+    try:
+        plan = Plan.read(arguments.plan)
+        run = partial(run_under, find_sanitizer(plan.environment), arguments.tool, inside, plan.timeout_s)
+        rows = sanitizer_rows(chosen_cells(plan, arguments.only), run, shlex.join([*again, "--only"]))
+        return publish(rows, arguments.output)
+    except (SanitizerError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Awkward inputs, derived from the configured cases of any kernel."""

@@ -1,0 +1,56 @@
+"""One probe: a cell's first check, on bent inputs, with no timing."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from kernelgrid.edges.bending import bend
+from kernelgrid.edges.planning import WIDE
+from kernelgrid.edges.wide import check_wide
+from kernelgrid.measure.bench import Bench
+from kernelgrid.measure.builds import watch_builds
+from kernelgrid.measure.cell import Report, Session, attempt, draw
+from kernelgrid.measure.failures import Unsuitable, describe
+from kernelgrid.measure.operator import FileError, Operator
+from kernelgrid.measure.trial import Trial, prepare_trial
+from kernelgrid.spec import Cell, label
+
+
+def probe_cell(session: Session, cell: Cell, report: Report) -> None:
+    session.turn_to(cell)
+    attempt(check_wide if cell.case.edge == WIDE else _check, session, cell, report)
+
+
+def _check(
+    session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None], report: Report
+) -> None:
+    enter("the reference")
+    try:
+        trial = _trial(operator, cell)
+    except Unsuitable as refusal:
+        # A file that pairs its columns up takes no odd width, but the doubled one is as ragged.
+        shape = cell.case.shape
+        if not shape or shape[-1] % 2 == 0:
+            raise
+        operator = replace(operator, case=replace(operator.case, shape=(*shape[:-1], 2 * shape[-1])))
+        trial = _trial(operator, cell)
+        report(notes=f"tried on {label(operator.case.shape)}, because {refusal}")
+
+    enter("the first check")
+    with watch_builds(session.device.code_format, report):
+        report(checks=Bench(operator, cell.tuning).check(trial, "first", session.device.synchronize))
+
+
+def _trial(operator: Operator, cell: Cell) -> Trial:
+    who = "inputs()"
+    try:
+        inputs = bend(cell.case.edge, draw(operator, cell.seed))
+        who = "the reference"
+        return prepare_trial(operator, inputs)
+    except (FileError, Unsuitable):
+        raise
+    except torch.OutOfMemoryError as error:
+        raise Unsuitable(f"too little memory for {who}") from error
+    except Exception as error:
+        raise Unsuitable(f"{who} cannot take it: {describe(error)}") from error

@@ -1,0 +1,31 @@
+"""The probes' files as rows with their verdicts."""
+
+import shlex
+
+from kernelgrid import schema
+from kernelgrid.plan.layout import EDGE_LOGS
+from kernelgrid.plan.upkeep import drop_spare
+from kernelgrid.spec import Plan, PlannedCell
+from kernelgrid.store import read_table
+from kernelgrid.tables.verdicts import Row, judge
+
+
+def edge_rows(plan: Plan, reproduce: list[str]) -> list[Row]:
+    """Rows of `schema.FINDINGS`. `reproduce` is the command that, given a probe's file, runs it alone."""
+    return [_row(each, plan, reproduce) | {"edge": each.cell.case.edge} for each in plan.cells]
+
+
+def _row(planned: PlannedCell, plan: Plan, reproduce: list[str]) -> Row:
+    if not planned.path:
+        where = {"device": plan.environment.device, "gpu": plan.environment.gpu}
+        return planned.cell.columns() | where | {"status": planned.status, "reason": planned.reason}
+    drop_spare(planned.path)  # or a forced rerun would get the old file back
+    row = read_table(planned.path).to_pylist()[0]
+    status, reason = (
+        ("refused", row["reason"]) if row["outcome"] == "refused" else judge(row, plan.tolerances)
+    )
+    row |= {"status": status, "reason": reason}
+    if status in schema.FAILING:
+        row["log"] = f"{EDGE_LOGS}/{planned.cell.name}.log"
+        row["command"] = shlex.join([*reproduce, planned.path])
+    return row

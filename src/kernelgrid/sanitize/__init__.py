@@ -1,0 +1,1 @@
+"""The configured cells under compute-sanitizer."""
