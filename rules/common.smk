@@ -9,6 +9,7 @@ if (HOME / "src" / "kernelgrid").is_dir():
 
 from kernelgrid.plan import session
 from kernelgrid.plan.layout import STAMPS
+from kernelgrid.profiling.choice import chosen_files, stored_tables
 
 STUDY = session.open_study(workflow, HOME)
 PYTHON = "python" if session.uses_conda(workflow) else sys.executable
@@ -54,6 +55,12 @@ def gallery(folder):
     return captioned(
         directory(folder), "figure", "Figures", patterns=patterns, subcategory="{subject}", labels=labels
     )
+
+
+def profile_tables(wildcards):
+    """Those that the report shows: the stored ones, and those that this run makes."""
+    chosen = chosen_files(STUDY, ".parquet") if "profile" in workflow.dag_settings.targets else []
+    return sorted({*stored_tables(STUDY), *chosen})
 
 
 def everything():

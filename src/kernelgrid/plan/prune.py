@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgrid.plan.layout import CELLS, DAMAGED, LOGS, PLANS, SPARES, TASKS
+from kernelgrid.plan.layout import CELLS, DAMAGED, LOGS, PLANS, PROFILES, SPARES, TASKS
 from kernelgrid.plan.subset import result_files
 from kernelgrid.spec import Environment, Plan, digest, slug
 
@@ -37,7 +37,7 @@ def stale_results(plan_path: str) -> list[Path]:
 def leftovers(stale: Sequence[Path], plan_path: str) -> Iterator[Path]:
     """What goes with those results, then damaged files and old plans."""
     names = {path.stem for path in stale}
-    for folder in (LOGS, SPARES):
+    for folder in (LOGS, PROFILES, SPARES):
         yield from (path for path in Path(folder).rglob("*.*") if path.name.partition(".")[0] in names)
     yield from Path(DAMAGED).glob("*.parquet")
     current = {plan_path, *_remembered_plans()}

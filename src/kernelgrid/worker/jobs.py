@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgrid import schema
-from kernelgrid.plan.layout import COMPILED, SPARES
+from kernelgrid.plan.layout import CELLS, COMPILED, PROFILES, SPARES
 from kernelgrid.spec import Cell, Plan, Task, digest_files, to_json
 from kernelgrid.store import table_of, write_table
 from kernelgrid.worker.ahead import compile_ahead
@@ -41,8 +41,11 @@ class Jobs:
             self._compile_ahead(int(output.removeprefix(COMPILED)), Path(log), abandoned)
             Path(output).touch()
             return
-        if (subject := self.subjects.get(output)) is None:
+        if (subject := self.subjects.get(output.replace(PROFILES, CELLS, 1))) is None:
             raise WorkerError(f"{output} is not in the plan: the config names no such cell any more")
+        if output.startswith(PROFILES) and isinstance(subject, Cell):
+            write_table(table_of(self._profile(subject, Path(log), abandoned), schema.OPERATORS), output)
+            return
         # Snakemake deletes the finished outputs of a cancelled group. The spare outlives that.
         spare = Path(SPARES, Path(output).name)
         with suppress(OSError):
@@ -98,6 +101,15 @@ class Jobs:
                 {"arguments": "", "path": "", "status": "error", "reason": reason} | self._provenance(answer)
             ]
         raise WorkerError(f"measuring the {task.name} failed: {reason}")
+
+    def _profile(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
+        answer = self._ask(self.measurer, "profile", cell, self.plan.timeout_s, abandoned)
+        _write_log(log, answer.log)
+        _require_planned_source(cell)
+        if "rows" not in answer.fields:
+            reason = _ending(answer, self.plan.timeout_s)["reason"]
+            raise WorkerError(f"profiling {cell.case.kernel} {cell.case.label} failed: {reason}")
+        return [row | cell.columns() | self._provenance(answer) for row in answer.fields["rows"]]
 
     def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         start = time.perf_counter()

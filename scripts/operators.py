@@ -1,0 +1,26 @@
+"""Print the totals of profiled cells, and where their traces are."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import _library  # noqa: F401
+
+from kernelgrid.profiling.stored import read_profiles
+from kernelgrid.report.profiles import profile_lines
+from kernelgrid.store import StoreError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", type=Path, nargs="+", help="Parquet files under results/profiles/")
+    try:
+        profiles = read_profiles(parser.parse_args().tables)
+    except StoreError as error:
+        sys.exit(f"Error: {error}")
+    for profile in profiles:
+        sys.stdout.buffer.write("\n".join(["", *profile_lines(profile), ""]).encode())
+
+
+if __name__ == "__main__":
+    main()
