@@ -162,4 +162,5 @@ rule report:
 include: "rules/tasks.smk"
 include: "rules/upkeep.smk"
 include: "rules/report.smk"
+include: "rules/edges.smk"
 include: "rules/profile.smk"

@@ -64,7 +64,13 @@ rule sanitize:
         gpu=1,
     params:
         command=command(
-            "sanitize", "--plan", STUDY.plan_path, "--tool", STUDY.config.sanitizer, "--only", *STUDY.config.only
+            "sanitize",
+            "--plan",
+            STUDY.plan_path,
+            "--tool",
+            STUDY.config.sanitizer,
+            "--only",
+            *STUDY.config.only,
         ),
     message:
         "Run the cells under compute-sanitizer"

@@ -134,6 +134,16 @@ VALIDATION = pa.schema(
     ]
 )
 
+# The probes of `edges`, or the cells of `sanitize`. Here `status` can also be `refused`.
+FINDINGS = pa.schema(
+    [
+        *IDENTITY,
+        *((name, TEXT) for name in ("edge", "status", "reason", "notes", "log", "code", "command")),
+        *PROVENANCE,
+        *ORIGIN,
+    ]
+)
+
 # `name` is `copy` or `memory_peak` (GB/s), or a matrix product's dtype or `tf32` (TFLOP/s).
 CEILINGS = pa.schema([("name", TEXT), ("value", REAL), ("unit", TEXT), *PROVENANCE])
 

@@ -131,8 +131,9 @@ def _require_close(got: torch.Tensor, eager: torch.Tensor, limit: float, name: s
             first = start + int(off.byte().argmax()) if first is None else first
     if first is not None:
         index = ", ".join(map(str, np.unravel_index(first, shape)))
+        fault = "were never written" if unwritten == count else "are off"
         raise KernelFault(
-            f"{count} of {len(got)} elements of {name} {'were never written' if unwritten == count else 'are off'}; "
+            f"{count} of {len(got)} elements of {name} {fault}; "
             f"the first is at [{index}]: got {got[first].double().item():.9g}, "
             f"and eager {eager[first].double().item():.9g}"
         )

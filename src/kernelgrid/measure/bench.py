@@ -32,7 +32,7 @@ def output_layouts(inputs: Inputs, results: list[torch.Tensor]) -> list[torch.Te
 
 
 class Bench:
-    """Both checks and the timing use the same tensors and addresses, which exposes a kernel that remembers."""
+    """The checks and the timing use the same tensors and addresses, to expose a kernel that remembers."""
 
     def __init__(self, operator: Operator, tuning: dict[str, Any]) -> None:
         self.operator, self.tuning = operator, tuning

@@ -189,7 +189,7 @@ class LaunchSettings(_Model):
 
 
 class Config(_Model):
-    device: Annotated[Literal["auto", "cuda", "cpu"], Lower] = "auto"
+    device: Annotated[Literal["auto", "cuda", "npu", "cpu"], Lower] = "auto"
     gpu: Text | None = None
     gpus: Annotated[int | Literal["all"], PlainValidator(_gpus)] = 1
     timeout_s: Positive = 120.0
@@ -200,6 +200,7 @@ class Config(_Model):
     max_cells: Count = 200_000
     tolerances: Annotated[list[ToleranceSettings], BeforeValidator(_list_or_empty)] = []
     launch: Annotated[LaunchSettings | None, BeforeValidator(_launch)] = None
+    sanitizer: Annotated[Literal["memcheck", "racecheck", "initcheck", "synccheck"], Lower] = "memcheck"
     compare: Comparison = Comparison()
     run: Text | None = None  # the stored run that the rules `save` and `render` act on
     only: Annotated[list[Text], BeforeValidator(_list_or_empty)] = []

@@ -3,8 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-_VERDICT_RULES = ("all", "retry")
+_VERDICT_RULES = ("all", "retry", "edges", "sanitize")
+_VERDICT_SCRIPTS = ("/verdict.py", "/edges.py", "/sanitize.py")
+_CELL_RULES = ("measure", "probe")
 _CHATTER = ("Select jobs to execute", "Touching output file")
 _AFTER_THE_VERDICT = ("Shutting down", "Exiting because a job", "WorkflowError:\nAt least one job")
 
@@ -23,23 +27,28 @@ class ProgressFilter(logging.Filter):
         text, facts = str(record.msg), record.__dict__
         match getattr(facts.get("event"), "value", None):
             case "run_info":
-                self._total = facts.get("stats", {}).get("measure", self._total)
+                self._total = sum(facts.get("stats", {}).get(rule, 0) for rule in _CELL_RULES) or self._total
             case "job_info":
                 if not facts["rule_msg"]:
                     return True
                 # The message alone: the reason to aggregate is a list of every new cell.
-                if facts["rule_name"] not in ("measure", *_VERDICT_RULES):
+                if facts["rule_name"] not in (*_CELL_RULES, *_VERDICT_RULES):
                     self._show(facts["rule_msg"])
                 return False
             case "job_started" | "progress" | "group_info" | "resources_info":
                 return False
             case "job_finished":
-                if text.endswith("(Rule: measure)"):
+                if text.endswith(tuple(f"(Rule: {rule})" for rule in _CELL_RULES)):
                     self._count_cell()
                 return False
             case "job_error" if facts["rule_name"] in _VERDICT_RULES:
                 return False  # The summary has said which cells failed; this would list every cell.
-            case "error" if "verdict.py" in text:
+            case "group_error":  # Snakemake's own account takes a dozen lines for each cell of the group.
+                self._show(_failed_submission(facts))
+                return False
+            case "job_error" if facts.get("indent"):
+                return False
+            case "error" if any(script in text for script in _VERDICT_SCRIPTS):
                 self._verdict_failed = True
                 return False
         return not text.startswith(_CHATTER) and not (
@@ -59,6 +68,18 @@ class ProgressFilter(logging.Filter):
             line += f", about {_duration((now - self._first_done_at) / (self._done - 1) * left)} left"
         self._shown_at = now
         self._show(line)
+
+
+def _failed_submission(facts: dict[str, Any]) -> str:
+    jobs = facts["job_error_info"]
+    lines = [f"Error: a submission of {len(jobs)} jobs failed or was cancelled. Run again to resume."]
+    for log in (Path(log) for job in jobs for log in job["log"]):
+        if log.is_file() and (text := log.read_text(encoding="utf-8", errors="replace")).startswith(
+            "Error: "
+        ):
+            lines.append(text.removeprefix("Error: ").strip())
+    lines.append(f"The scheduler's log: {', '.join(facts['aux_logs']) or 'in .snakemake/log/'}")
+    return "\n  ".join(dict.fromkeys(lines))
 
 
 def _duration(seconds: float) -> str:

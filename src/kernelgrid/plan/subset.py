@@ -32,6 +32,14 @@ def narrow(plan: Plan, only: list[str], study: Path) -> tuple[Plan, list[str]]:
     return replace(plan, cells=tuple(cells), tasks=tuple(tasks)), wanted
 
 
+def chosen_cells(plan: Plan, only: list[str]) -> list[PlannedCell]:
+    """The cells that `only` names, without those that are in the plan because they were measured before."""
+    if not (selectors := selectors_in(only)):
+        return list(plan.cells)
+    chosen = choose(plan, selectors)
+    return [each for each in plan.cells if each.cell.key in chosen]
+
+
 def selectors_in(entries: list[str]) -> list[str]:
     return [each.strip() for entry in entries for each in entry.split(",") if each.strip()]
 

@@ -13,6 +13,7 @@ import psutil
 import torch
 import triton
 
+from kernelgrid.edges.probe import probe_cell
 from kernelgrid.launch import experiment
 from kernelgrid.measure import interpreter
 from kernelgrid.measure.ceilings import measure_ceilings
@@ -20,12 +21,16 @@ from kernelgrid.measure.cell import Report, Session, measure_cell, measure_host_
 from kernelgrid.measure.device import Device, open_device
 from kernelgrid.profiling.marked import launch_marked
 from kernelgrid.profiling.trace import profile_cell
+from kernelgrid.sanitize.inside import run_bare
 from kernelgrid.spec import Environment
 from kernelgrid.worker.ahead import compile_case
 from kernelgrid.worker.child import WAITING
 
 TASKS: dict[str, Callable[[Session, Any, Report], None]] = {
-    "cell": measure_cell,
+    "cell": lambda session, cell, report: (probe_cell if cell.case.edge else measure_cell)(
+        session, cell, report
+    ),
+    "bare": run_bare,
     "host": measure_host_times,
     "compile": compile_case,
     "profile": profile_cell,
