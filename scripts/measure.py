@@ -20,7 +20,11 @@ def main() -> None:
             f"{_library.SCRIPTS}/worker.py", arguments.plan, arguments.output, arguments.log, arguments.gpus
         )
     except (WorkerError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        try:  # on a cluster, only the log finds its way back to the terminal
+            with open(arguments.log, "w", encoding="utf-8") as log:  # noqa: PTH123
+                print(f"Error: {error}", file=log)
+        finally:
+            sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 

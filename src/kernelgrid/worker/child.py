@@ -58,7 +58,7 @@ class Child:
         try:
             self.connection.send(request)
             self._follow(answer, timeout_s, abandoned)
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):  # a message that is cut off is a plain OSError
             answer.ending = "died"
         except BaseException:
             self.stop()

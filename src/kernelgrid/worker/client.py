@@ -59,13 +59,22 @@ def _free_slot(name: str, gpus: int) -> int:
         gpus = len(_visible_devices())
     while True:
         for slot in range(gpus):
-            lock = os.open(f"{name}-{slot}.sock.lock", os.O_CREAT | os.O_RDWR, 0o600)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if try_lock(f"{name}-{slot}.sock.lock") is not None:
                 return slot
-            except BlockingIOError:
-                os.close(lock)
         time.sleep(0.02)
+
+
+def try_lock(path: str) -> int | None:
+    """A descriptor that holds the file's lock, unless another process does."""
+    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(lock).st_nlink:  # else a leaving worker has just swept it away
+            return lock
+    except BlockingIOError:
+        pass
+    os.close(lock)
+    return None
 
 
 def _connect(address: str, command: list[str], device: int | None) -> socket.socket:
@@ -96,6 +105,7 @@ def _start(command: list[str], listener: socket.socket, log: str, device: int | 
     if device is not None:
         environment["CUDA_VISIBLE_DEVICES"] = (_visible_devices() or [str(device)] * (device + 1))[device]
     with open(log, "wb") as output:
+        fcntl.flock(output, fcntl.LOCK_SH)  # inherited, so it is held for exactly as long as the worker lives
         subprocess.Popen(
             [*command, "--listener", str(listener.fileno())],
             stdin=subprocess.DEVNULL,

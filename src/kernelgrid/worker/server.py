@@ -1,5 +1,6 @@
 """The warm worker: holds the imports, never touches the GPU, and leaves with its run or when idle."""
 
+import fcntl
 import gc
 import json
 import os
@@ -18,6 +19,7 @@ import psutil
 from kernelgrid.spec import Environment, Plan
 from kernelgrid.worker.child import Abandoned
 from kernelgrid.worker.client import WorkerError
+from kernelgrid.worker.sweep import remove_files, sweep
 
 if TYPE_CHECKING:
     from kernelgrid.worker.jobs import Jobs
@@ -60,11 +62,13 @@ def serve(plan: Plan, listener: socket.socket, address: str) -> None:
                     sockets[1:] = [connection]
                     _answer(jobs, connection, run_has_ended)
                 idle_since = time.monotonic()
-        for suffix in (".log", ".lock") if run_has_ended() else ():
-            Path(address + suffix).unlink(missing_ok=True)
     finally:
-        Path(address).unlink(missing_ok=True)
         jobs.stop()
+        if run_has_ended():
+            remove_files(address)
+        Path(address).unlink(missing_ok=True)
+        fcntl.flock(sys.stdout, fcntl.LOCK_UN)  # the log: this worker now counts as gone
+        sweep(Path(address).parent)
 
 
 def _watch_run() -> Callable[[], bool]:
