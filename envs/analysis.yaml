@@ -2,7 +2,6 @@
 # Snakemake copies this file before use, so it repeats the pins of requirements.txt.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip

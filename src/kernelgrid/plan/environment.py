@@ -40,16 +40,19 @@ def _constants(package: str, file: str) -> dict[str, str]:
     return dict(re.findall(r"""^(\w+)(?:: [^=\n]+)? = ['"](.+)['"]""", text, re.MULTILINE))
 
 
-def visible_gpus(software: Software) -> list[str]:
+def visible_gpus(software: Software, device: str = "cuda") -> list[str]:
     """The model of each GPU that jobs on this host can use, in the order that they see them."""
+    if device not in ("auto", "cuda"):
+        return [] if device == "cpu" else _ask_torch(device)
     if software.backend == "hip":
         return _ask_torch()
     return _ask_nvml() if software.backend == "cuda" else []
 
 
-def _ask_torch() -> list[str]:
+def _ask_torch(device: str = "cuda") -> list[str]:
     code = (
-        "from torch import cuda\nfor index in range(cuda.device_count()): print(cuda.get_device_name(index))"
+        f"from torch import {device} as api\n"
+        "for index in range(api.device_count()): print(api.get_device_name(index))"
     )
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.splitlines()
 
@@ -108,12 +111,15 @@ def choose_environment(config: Config, software: Software, gpus: list[str]) -> t
     count = config.gpus if isinstance(config.gpus, int) else max(len(gpus), 1)
     if config.device == "cpu" or (config.device == "auto" and not gpus and not config.gpu):
         return Environment("cpu", "", software.torch, software.triton), 1 if config.gpus == "all" else count
+    device = "cuda" if config.device == "auto" else config.device
+    if device != "cuda" and count > 1:
+        raise ConfigError(f"only cuda devices can be spread over; use `gpus: 1` with {device}", ("gpus",))
     if config.gpu:  # The jobs may run on other hosts, so this one's GPUs decide nothing.
-        return Environment("cuda", config.gpu, software.torch, software.triton), count
+        return Environment(device, config.gpu, software.torch, software.triton), count
     if not gpus:
         raise ConfigError(
-            f"cuda is asked for, but {why_no_gpu(software)}. Use `device: cpu` to check correctness in "
-            "Triton's interpreter; to submit to a cluster, name its GPU model with `gpu:`",
+            f"{device} is asked for, but {why_no_gpu(software, device)}. Use `device: cpu` to check "
+            "correctness in Triton's interpreter; to submit to a cluster, name its GPU model with `gpu:`",
             ("device",),
         )
     if count > len(gpus):
@@ -123,10 +129,12 @@ def choose_environment(config: Config, software: Software, gpus: list[str]) -> t
             f"the GPUs differ ({', '.join(models)}); pick those of one model with CUDA_VISIBLE_DEVICES",
             ("gpus",),
         )
-    return Environment("cuda", gpus[0], software.torch, software.triton), count
+    return Environment(device, gpus[0], software.torch, software.triton), count
 
 
-def why_no_gpu(software: Software) -> str:
+def why_no_gpu(software: Software, device: str = "cuda") -> str:
+    if device not in ("auto", "cuda"):
+        return f"torch {software.torch} finds no such device"
     if not software.backend:
         return f"torch {software.torch} is a CPU-only build, which can use no GPU"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -20,6 +20,7 @@ from kernelgrid.plan.progress import ProgressFilter
 from kernelgrid.plan.prune import remember_config
 from kernelgrid.plan.scheduling import speed_up_local_jobs, survive_sigterm
 from kernelgrid.plan.study import Study, load_study, plan_study, save_study
+from kernelgrid.plan.submissions import keep_cases_together, run_as_one_step
 from kernelgrid.plan.upkeep import drop_spare, failed_files
 
 # Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
@@ -46,6 +47,11 @@ def open_study(workflow: Any, home: Path) -> Study:
     workflow.register_resource("gpu", study.gpus)
     if workflow.is_main_process:
         _calm_terminal(workflow)
+        keep_cases_together(study)
+    elif workflow.remote_exec:
+        # No hook runs on a node, and an inherited value would name a process of another host.
+        os.environ["KERNELGRID_RUN"] = str(os.getpid())
+        run_as_one_step(workflow)
     return study
 
 
@@ -57,17 +63,19 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
     """Called once jobs are about to run, so never in a dry run."""
     remember_config(_config_files(workflow), study.plan_path)
     survive_sigterm(workflow.scheduler)
+    if workflow.dag_settings.forceall:  # or an interrupted run's results would come back unmeasured
+        for path in study.outputs:
+            drop_spare(path)
     if not workflow.local_exec:
         return
     os.environ["KERNELGRID_RUN"] = str(os.getpid())
     speed_up_local_jobs(workflow.scheduler)
     measures = any(job.resources.get("gpu") for job in workflow.dag.needrun_jobs())
     if measures and study.config.gpu and study.plan.environment.device != "cpu":
-        software = _software(workflow, home)
-        if study.config.gpu not in (gpus := visible_gpus(software)):
-            found = (
-                f"this host has {', '.join(map(repr, sorted(set(gpus))))}" if gpus else why_no_gpu(software)
-            )
+        software, device = _software(workflow, home), study.config.device
+        if study.config.gpu not in (gpus := visible_gpus(software, device)):
+            models = ", ".join(map(repr, sorted(set(gpus))))
+            found = f"this host has {models}" if gpus else why_no_gpu(software, device)
             sys.exit(
                 f"Error: gpu: {study.config.gpu!r} is asked for, but {found}. "
                 "Use a cluster profile, or remove the key."

@@ -56,7 +56,7 @@ def plan_study(
     document = read_documents(files, overrides)
     try:
         config = parse_config(document)
-        gpus = [] if config.device == "cpu" else visible_gpus(software)
+        gpus = visible_gpus(software, config.device)
         environment, count = choose_environment(config, software, gpus)
         whole = make_plan(config, environment, Path.cwd(), workflow)
         for path in set_aside_truncated(result_files(whole)):
