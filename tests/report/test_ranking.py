@@ -47,6 +47,7 @@ def test_a_score_counts_wins_and_losses_alike(tmp_path):
     (score,) = findings_of(tmp_path, cells).scores
     assert (score.ahead, score.level, score.behind) == (1, 1, 1)
     assert (score.worst_speedup, score.worst_baseline, score.worst_case) == (0.5, "compile", "3 float16")
+    assert score.share == pytest.approx((1 * 8 / 15.1 * 8 / 30) ** (1 / 3))
     assert score.speedup == pytest.approx((15 / 15.1) ** (1 / 3))
 
 

@@ -53,6 +53,7 @@ def examine(run: Run) -> Findings:
 
 def _score(kernel: str, statuses: pd.Series, cases: pd.DataFrame) -> Score:
     worst = cases.dropna(subset="speedup").nsmallest(1, "speedup")
+    shares = cases["share"].clip(upper=1)  # or a case that beats its copy would hide one that falls short
     return Score(
         kernel=kernel,
         right=int((statuses == "ok").sum()),
@@ -67,7 +68,7 @@ def _score(kernel: str, statuses: pd.Series, cases: pd.DataFrame) -> Score:
         ahead=int((cases["outcome"] == "ahead").sum()),
         level=int((cases["outcome"] == "level").sum()),
         behind=int((cases["outcome"] == "behind").sum()),
-        share=geometric_mean(cases["share"]),
-        worst_share=float(cases["share"].min()),
+        share=geometric_mean(shares),
+        worst_share=float(shares.min()),
         launch_bound=int(cases["launch_bound"].sum()),
     )

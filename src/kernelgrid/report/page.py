@@ -87,7 +87,8 @@ def _sections(verdict: Verdict, images: list[Image]) -> Iterator[Section]:
         about = {"score": score, "advice": findings.advice.get(kernel), "images": pictures("kernel", kernel)}
         yield Section(f"kernel-{safe_name(kernel)}", kernel, "kernel.html.j2", about | {"tables": listings})
     for name in dict.fromkeys(image.figure.subject for image in images if image.figure.section == "sweep"):
-        yield Section(f"sweep-{safe_name(name)}", name, "sweep.html.j2", {"images": pictures("sweep", name)})
+        sweep = {"images": pictures("sweep", name), "table": tables.sweep_table(findings, name)}
+        yield Section(f"sweep-{safe_name(name)}", name, "sweep.html.j2", sweep)
     if profiles := [(profile, profile_tables(profile)) for profile in verdict.profiles]:
         yield Section("profiles", "Profiles", "profiles.html.j2", {"profiles": profiles})
     if len(run.launch):

@@ -187,7 +187,7 @@ def change_table(changes: Changes, title: str, kinds: tuple[str, ...]) -> Table:
 
 
 def launch_tables(run: Run) -> list[Table]:
-    """The paths, then the profile of each path that has one."""
+    """The paths, then their profiles if there are any."""
     paths = run.launch.assign(delivers=run.launch["delivers_arguments"].map({True: "yes", False: "no"}))
     columns = [Column("Arguments", "arguments"), Column("Path", "path"), _STATUS]
     columns += [] if run.correctness_only else [Column("Host (µs)", "host_us", formats.number)]
@@ -198,11 +198,27 @@ def launch_tables(run: Run) -> list[Table]:
         Column("Own (µs)", "own_us", formats.number),
         Column("Cumulative (µs)", "cumulative_us", formats.number),
     ]
-    for path in paths.itertuples():
-        if path.profile is not None and len(path.profile) and not run.correctness_only:
-            title = f"cProfile of {path.path} with {path.arguments}"
-            tables.append(tabulate(title, pd.DataFrame(list(path.profile)), profile))
+    calls = [
+        call | {"arguments": path.arguments, "path": path.path}
+        for path in paths.itertuples()
+        if path.profile is not None and not run.correctness_only
+        for call in path.profile
+    ]
+    if calls:
+        tables.append(
+            tabulate("Where the time goes, by cProfile", pd.DataFrame(calls), columns[:2] + profile)
+        )
     return tables
+
+
+def sweep_table(findings: Findings, experiment: str) -> Table:
+    cases = findings.cases[findings.cases["experiment"] == experiment]
+    columns = [
+        *(_CASE, _TIME, Column("Strongest baseline", "baseline")),
+        Column("Speed-up", "speedup", formats.ratio, tone="outcome"),
+    ]
+    kernels = [_KERNEL] if cases["kernel"].nunique() > 1 else []
+    return tabulate("Cases of the experiment", _in_order(cases, *CASE), kernels + columns)
 
 
 def ceiling_table(run: Run) -> Table:

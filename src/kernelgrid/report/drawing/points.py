@@ -70,7 +70,9 @@ def scatter(
 def _points(axes: Axes, data: pd.DataFrame, looks: Looks) -> None:
     crowded = len(data) > _MOST_VECTOR_POINTS
     axes.set(xticks=[], yticks=[])
-    for name, (colour, marker) in reversed(looks.items()):  # the kernel last, on top
+    # Providers often coincide: eager's square, which hides any marker, goes below, and the kernel on top.
+    for name in sorted(reversed(looks), key=lambda name: name != "eager"):
+        colour, marker = looks[name]
         rows = data[data["provider"] == name]
         if "low" in rows:
             axes.vlines(rows["x"], rows["low"], rows["high"], color=colour, lw=1, rasterized=crowded)
