@@ -71,7 +71,7 @@ class CaseSpec:
 class Timing:
     timer: str = "cupti"  # cupti | cuda_graph | do_bench
     cache: str = "cold"  # cold | warm
-    precision: float = 0.005  # half-width of the median's 95% interval, as a share of the median
+    precision: float = 0.01  # half-width of the median's 95% interval, as a share of the median
     budget_s: float = 0.1  # sampling ends here even if the interval is still wide
     isolation: str = "worker"  # worker | process
 

@@ -1,6 +1,7 @@
 """Builds what the given cells would launch on a GPU that is not there, and prints the code as JSON.
 
-It is a process of its own because Triton cannot compile while its interpreter is switched on.
+Without cells it builds the timers' own kernels. It is a process of its own because Triton cannot
+compile while its interpreter is switched on.
 """
 
 import json
@@ -14,6 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from kernelgrid.measure import kernel_file
 from kernelgrid.measure.cell import bare_kernel, draw
+from kernelgrid.measure.copies import kernelgrid_copy
+from kernelgrid.measure.flush import kernelgrid_flush, kernelgrid_unpin
 from kernelgrid.measure.operator import Operator
 from kernelgrid.spec import Cell
 
@@ -46,6 +49,11 @@ def main(target, cells):
         operator = Operator(file, file.case(cell.case, "cpu"))
         with file.running(operator.case):
             bare_kernel(operator, cell, draw(operator, 0))[0]()
+    if not cells:
+        words = torch.empty(16, dtype=torch.int32)
+        kernelgrid_copy[(1,)](words, words, 16, 1024)
+        kernelgrid_flush[(1,)](words, 4096)
+        kernelgrid_unpin[(1,)](words.long(), 128)
     json.dump(code, sys.stdout)
 
 

@@ -44,3 +44,8 @@ def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wi
         assert marker in code
         assert wide_store in code, cell.name
         assert (tensor_cores in code) == ("matmul" in cell.case.kernel), cell.name
+
+
+def test_the_timers_own_kernels_build():
+    copy, flush, unpin = build("sm_80", [])
+    assert "ld.global.v4" in copy and "st.global.v4" in flush and "applypriority" in unpin

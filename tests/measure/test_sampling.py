@@ -68,7 +68,7 @@ def stand_in(health=None, timers=("cupti", "cuda_graph")):
 
 def test_providers_alternate_and_only_the_noisy_one_is_sampled_further():
     noise, device = np.random.default_rng(0), stand_in()
-    calls = {"steady": lambda: 100.0, "noisy": lambda: noise.normal(100, 3)}
+    calls = {"steady": lambda: 100.0, "noisy": lambda: noise.normal(100, 6)}
     samples, _ = sample_until_tight(Scripted(device, calls, None), Timing(budget_s=600))
     assert device.order[:4] == ["steady", "noisy", "steady", "noisy"]
     assert len(samples["steady"]) == 20 < len(samples["noisy"])

@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 
 from cells import bundled, device, run_cell
 from kernelgrid.measure import timers
+from kernelgrid.measure.flush import span_of
 from kernelgrid.measure.timing import time_providers
 from kernelgrid.spec import Timing
 
@@ -32,7 +33,7 @@ def _read(out, x, POLICY: tl.constexpr):
 
 def timed(call, buffers=(), **timing):
     call()
-    [row], _ = time_providers(device(), {"kernel": call}, list(buffers), Timing(**timing))
+    [row], _ = time_providers(device(), {"kernel": call}, list(map(span_of, buffers)), Timing(**timing))
     print({name: row[name] for name in ("timer", "cache", "time_us", "flags")})
     return row
 
@@ -69,18 +70,24 @@ def test_work_on_another_stream_is_timed():
     assert timed(elsewhere)["time_us"] == pytest.approx(200, rel=0.03)
 
 
-def reading(megabytes, policy=""):
+def reader(megabytes):
+    """Times copies of one buffer into another, always the same two."""
     x, out = torch.randn(2, megabytes << 19, dtype=torch.half, device="cuda")
-    return (lambda: _read[(len(x) // 2048,)](out, x, policy)), (x, out)
+
+    def time_us(policy="", **timing):
+        return timed(lambda: _read[(len(x) // 2048,)](out, x, policy), [x], **timing)["time_us"]
+
+    return time_us
 
 
 def test_cold_is_slower_than_warm():
-    assert timed(*reading(1))["time_us"] > 1.05 * timed(*reading(1), cache="warm")["time_us"]
+    time_us = reader(1)
+    assert time_us() > 1.05 * time_us(cache="warm")
 
 
 def test_an_eviction_hint_cannot_keep_the_input_warm():
-    plain = timed(*reading(7))["time_us"]
-    assert timed(*reading(7, "evict_last"))["time_us"] > 0.95 * plain
+    time_us = reader(7)
+    assert 0.95 * time_us() < time_us("evict_last")
 
 
 def test_without_cupti_the_graph_timer_takes_over(monkeypatch):

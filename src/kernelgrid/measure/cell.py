@@ -13,8 +13,10 @@ import torch
 from kernelgrid.measure import interpreter, kernel_file
 from kernelgrid.measure.bench import Bench, StrayWrite, output_layouts
 from kernelgrid.measure.builds import watch_builds
+from kernelgrid.measure.copies import copies, with_the_faster_copy
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.failures import classify
+from kernelgrid.measure.flush import span_of
 from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.providers import baselines, work
 from kernelgrid.measure.sampling import host_times_us
@@ -38,11 +40,12 @@ class Session:
     tainted: bool = False  # the process must serve no further cell
     case_key: str = ""
     trials: list[Trial] = field(default_factory=list)
+    host_us: dict[str, float] = field(default_factory=dict)
 
     def turn_to(self, cell: Cell) -> None:
         """The cells of one case share their inputs and truth; only the latest case is kept."""
         if self.case_key != (key := digest([cell.case, cell.source.digest, cell.seed])):
-            self.case_key, self.trials = key, []
+            self.case_key, self.trials, self.host_us = key, [], {}
             if self.device.reserved_bytes() > 2 << 30:
                 self.device.release_memory()
 
@@ -126,17 +129,30 @@ def _interpret(bench: Bench) -> list[dict[str, Any]]:
 
 
 def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[dict[str, Any]], list[str]]:
-    others, notes = (
-        baselines(bench.operator, session.case_key, bench.inputs, moved) if session.baselines else ({}, [])
-    )
-    calls = {"kernel": partial(bench.kernel, *bench.inputs)} | others
+    operator, device = bench.operator, session.device
+    others, notes = baselines(operator, session.case_key, bench.inputs) if session.baselines else ({}, [])
+    calls = {"kernel": partial(bench.kernel, *bench.inputs)} | others | copies(moved, operator.case.device)
     calls["kernel"]()
-    host_us = {} if session.profiled else host_times_us(session.device, calls, bench.restore)
+    host_us = {} if session.profiled else host_times_us(device, calls, bench.restore)
     session.profiled |= cell.timing.timer == "cupti"
-    buffers = [each.body for each in bench.buffers.values()]
+
+    spans = [span_of(each.body) for each in bench.buffers.values()]
+    if operator.file.takes_out:
+        first = session.trials[0]
+        layouts = output_layouts(first.inputs, [each.eager for each in first.expected[: first.returned]])
+        # Its address moves a short kernel's time by 0.1 us. The allocator gives all providers the same.
+        allocate = partial(_allocate, layouts, operator.case.device)
+        calls["kernel"] = lambda: operator.kernel(cell.tuning, allocate())(*bench.inputs)
+        spans += map(span_of, tensors_in(calls["kernel"]()))
     restore = bench.restore if bench.writable else None
-    rows, more = time_providers(session.device, calls, buffers, cell.timing, restore, session.own_processes)
-    return [row | {"host_us": host_us.get(row["provider"])} for row in rows], notes + more
+    rows, more = time_providers(device, calls, spans, cell.timing, restore, session.own_processes)
+    return [
+        row | {"host_us": host_us.get(row["provider"])} for row in with_the_faster_copy(rows)
+    ], notes + more
+
+
+def _allocate(layouts: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty_like(each, device=device) for each in layouts]
 
 
 def bare_kernel(
@@ -144,7 +160,7 @@ def bare_kernel(
 ) -> tuple[Callable[[], Any], list[torch.Tensor]]:
     """The kernel as a call without guards, and tensors like its results."""
     results = tensors_in(operator.reference(*copy_of(inputs)))
-    out = [torch.empty_like(each, device=operator.case.device) for each in output_layouts(inputs, results)]
+    out = _allocate(output_layouts(inputs, results), operator.case.device)
     return partial(operator.kernel(cell.tuning, out if operator.file.takes_out else None), *inputs), results
 
 
@@ -163,5 +179,9 @@ def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
                 tensor.copy_(original)
 
         kernel()
-        others, _ = baselines(operator, session.case_key, inputs, work(operator, inputs, results)["bytes"])
-        report(host_us=host_times_us(session.device, {"kernel": kernel} | others, restore))
+        calls = {"kernel": kernel}
+        if not session.host_us:  # the baselines do not depend on the tuning
+            calls |= baselines(operator, session.case_key, inputs)[0]
+            calls["copy"] = copies(work(operator, inputs, results)["bytes"], operator.case.device)["copy"]
+        session.host_us |= host_times_us(session.device, calls, restore)
+        report(host_us=session.host_us)

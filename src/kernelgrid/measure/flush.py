@@ -1,12 +1,16 @@
 """Emptying the L2 between timed calls."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from kernelgrid.measure.device import Device
+
+Span = tuple[int, int]
 
 _BLOCK = 4096
 _LINE_BYTES = 128
@@ -33,24 +37,34 @@ def _scratch(device: Device) -> torch.Tensor:
     return torch.empty(words // _BLOCK * _BLOCK, dtype=torch.int32, device=device.type)
 
 
+def span_of(tensor: torch.Tensor) -> Span:
+    """The addresses of the lines behind a tensor; none for one in host memory."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu or not storage.nbytes():
+        return 0, 0
+    return storage.data_ptr() // _LINE_BYTES * _LINE_BYTES, storage.data_ptr() + storage.nbytes()
+
+
 class Flush:
     """Writes, because after a read the L2 is clean and absorbs the timed kernel's own writes for free."""
 
-    def __init__(self, device: Device, buffers: list[torch.Tensor], cold: bool) -> None:
-        self.scratch = _scratch(device)
-        # When warm, one program still runs: it marks where a timed call begins.
-        self.programs = len(self.scratch) // _BLOCK if cold else 1
+    def __init__(self, device: Device, spans: list[Span], cold: bool) -> None:
         self.cold = cold
-        self.spans = None
+        self.launches: list[Callable[[], None]] = []
         device.unpin_l2()
-        on_device = [each for each in buffers if each.numel() and each.device.type == device.type]
-        if cold and device.pins_l2_lines and on_device:
-            starts = [each.data_ptr() // _LINE_BYTES * _LINE_BYTES for each in on_device]
-            ends = [each.data_ptr() + each.nbytes for each in on_device]
-            self.spans = torch.tensor(list(zip(starts, ends, strict=True)), device=device.type)
+        # Lines loaded with `evict_last` survive any amount of ordinary writing, and would stay warm.
+        if cold and device.pins_l2_lines and spans:
+            self._add(
+                kernelgrid_unpin, (512, len(spans), 1), torch.tensor(spans, device=device.type), _LINE_BYTES
+            )
+        # When warm, one program still runs: it marks where a timed call begins.
+        scratch = _scratch(device)
+        self._add(kernelgrid_flush, (len(scratch) // _BLOCK if cold else 1, 1, 1), scratch, _BLOCK)
+
+    def _add(self, kernel: Any, grid: tuple[int, int, int], *arguments: Any) -> None:
+        # The compiled handle launches in half the time, which keeps the host ahead of the device.
+        self.launches.append(partial(kernel[grid](*arguments)[grid], *arguments))
 
     def __call__(self) -> None:
-        # Lines loaded with `evict_last` survive any amount of ordinary writing, and would stay warm.
-        if self.spans is not None:
-            kernelgrid_unpin[(512, len(self.spans))](self.spans, _LINE_BYTES)
-        kernelgrid_flush[(self.programs,)](self.scratch, _BLOCK)
+        for launch in self.launches:
+            launch()

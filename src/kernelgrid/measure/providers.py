@@ -8,12 +8,13 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 
+from kernelgrid.measure import copies
 from kernelgrid.measure.failures import describe
 from kernelgrid.measure.operator import FileError, Operator
 from kernelgrid.measure.tensors import Inputs, distinct_bytes, tensors_in
 from kernelgrid.measure.timers import Call
 
-_RESERVED = ("kernel", "eager", "compile", "copy")
+_RESERVED = ("kernel", "eager", "compile", *copies.NAMES)
 
 
 def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def compiled(reference: Callable[..., Any], case_key: str, backend: Any) -> Call
 
 
 def baselines(
-    operator: Operator, case_key: str, inputs: Inputs, moved: int, backend: Any = "inductor"
+    operator: Operator, case_key: str, inputs: Inputs, backend: Any = "inductor"
 ) -> tuple[dict[str, Call], list[str]]:
     """Each baseline that runs, warmed up, and a note on each that does not."""
     functions = {
@@ -69,6 +70,4 @@ def baselines(
             calls[name] = partial(function, *inputs)
         except Exception as error:
             notes.append(f"{name} was not timed: {describe(error)}")
-    source = torch.empty(max(moved // 2, 1), dtype=torch.uint8, device=operator.case.device).random_()
-    calls["copy"] = partial(torch.empty_like(source).copy_, source)
     return calls, notes

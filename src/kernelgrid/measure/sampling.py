@@ -13,8 +13,8 @@ from kernelgrid.spec import Timing
 
 _ROUNDS = 4
 _FIRST_CALLS, _MOST_CALLS = 5, 100  # per provider and round
-# The GPU's timestamps tick every 32 ns, so no interval gets narrower than that.
-_TICK_US = 0.0321
+# The GPU's timestamps tick every 32 ns, so no interval gets narrower than a few of them.
+_TIGHT_US = 0.05
 
 
 def median_interval(samples: list[float]) -> tuple[float, float]:
@@ -27,7 +27,7 @@ def median_interval(samples: list[float]) -> tuple[float, float]:
 
 def is_tight(samples: list[float], precision: float) -> bool:
     low, high = median_interval(samples)
-    return (high - low) / 2 <= max(precision * statistics.median(samples), _TICK_US)
+    return (high - low) / 2 <= max(precision * statistics.median(samples), _TIGHT_US)
 
 
 def sample_until_tight(timer: Timer, timing: Timing) -> tuple[Samples, list[Health]]:

@@ -3,10 +3,8 @@
 import statistics
 from typing import Any
 
-import torch
-
 from kernelgrid.measure.device import Device
-from kernelgrid.measure.flush import Flush
+from kernelgrid.measure.flush import Flush, Span
 from kernelgrid.measure.sampling import is_tight, median_interval, sample_until_tight
 from kernelgrid.measure.timers import TIMERS, Call, TimerFailed
 from kernelgrid.spec import Timing
@@ -15,14 +13,13 @@ from kernelgrid.spec import Timing
 def time_providers(
     device: Device,
     calls: dict[str, Call],
-    buffers: list[torch.Tensor],
+    spans: list[Span],
     timing: Timing,
     restore: Call | None = None,
     own_processes: int = 1,
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """One row per provider, and notes. `buffers` is the memory that the calls read and write."""
-    flush = Flush(device, buffers, cold=timing.cache == "cold")
-    flush()
+    """One row per provider, and notes. `spans` is the memory that the calls read and write."""
+    flush = Flush(device, spans, cold=timing.cache == "cold")
     notes: list[str] = []
     first = device.timers.index(timing.timer) if timing.timer in device.timers else 0
     for timer in device.timers[first:]:

@@ -12,8 +12,6 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelgrid.parts.strided import widened
-
 # Keeps the low part among float16's normal numbers, where it has all of its bits.
 _LOW_SCALE = tl.constexpr(2048.0)
 # The biased exponent of 2**14: the largest at which rounding to float16 cannot overflow.
@@ -31,7 +29,9 @@ def dot_settings(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
         raise ValueError(f"needs float16, bfloat16 or float32 on both sides, not {a.dtype} and {b.dtype}")
     method = "direct"
     if a.dtype == torch.float32:
-        method = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"
+        # Up to a width of 16 the ordinary float32 units keep up with the memory.
+        method = "split" if a.shape[-1] > 16 else "direct"
+        method = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else method
     return {"K": a.shape[-1], "BLOCK_K": fitted(64, a.shape[-1]), "METHOD": method}
 
 
@@ -73,8 +73,8 @@ def _load(
 ) -> tl.tuple:
     """`rows` is (a pointer to each row, which of them exist, the stride along a row)."""
     pointers, exists, stride = rows
-    k = start + widened(tl.arange(0, BLOCK_K), K > BLOCK_K)[None, :]
-    tile = tl.load(pointers[:, None] + k * stride, exists[:, None] & (k < K), other=0.0)
+    k = start + tl.arange(0, BLOCK_K)[None, :]
+    tile = tl.load(pointers[:, None] + k.to(tl.int64) * stride, exists[:, None] & (k < K), other=0.0)
     if METHOD == "split":
         return _split(tile)
     elif METHOD == "tf32":
@@ -89,12 +89,11 @@ def _load(
 def _multiply(a: tl.tuple, b: tl.tuple, METHOD: tl.constexpr) -> tl.tuple:
     if METHOD == "split":
         cross = tl.dot(a[1], b[0].T, tl.dot(a[0], b[1].T))
-        exponent = a[2] + b[2]
-        return tl.dot(a[0], b[0].T, cross * (1 / _LOW_SCALE)) * _power_of_two(exponent), tl.abs(
-            exponent
-        ) < 127
+        scaled, exponent = tl.dot(a[0], b[0].T, cross * (1 / _LOW_SCALE)), a[2] + b[2]
+        return scaled * _power_of_two(exponent), tl.abs(exponent) < 127
     else:
-        return tl.dot(a[0], b[0].T), tl.full((), 1, tl.int1)
+        precision: tl.constexpr = "tf32" if METHOD == "tf32" else "ieee"
+        return tl.dot(a[0], b[0].T, input_precision=precision), tl.full((), 1, tl.int1)
 
 
 @triton.jit

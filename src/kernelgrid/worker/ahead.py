@@ -53,7 +53,7 @@ def compile_case(session: Session, cells: list[Cell], report: Report) -> None:
             for cell in cells:
                 with suppress(Exception):
                     bare_kernel(operator, cell, inputs)[0]()
-            baselines(operator, session.case_key, inputs, 0, backend=_compile_but_run_eagerly)
+            baselines(operator, session.case_key, inputs, backend=_compile_but_run_eagerly)
     session.tainted = not session.device.is_alive()
 
 

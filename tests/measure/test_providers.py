@@ -1,0 +1,72 @@
+"""The steps of a timed cell, on a stand-in for the GPU whose timer counts calls."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from cells import DEVICE, bundled, device, kernel_file, make_cell
+from kernelgrid.measure import providers, timing
+from kernelgrid.measure.cell import Session, measure_cell, measure_host_times
+from kernelgrid.measure.device import Interpreter
+from kernelgrid.measure.timers import Timer
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the real timers are tested instead")
+
+
+class Timed(Interpreter):
+    timers = ("cupti",)
+
+
+@dataclass
+class Canned(Timer):
+    def _time(self, name, count):
+        self.calls[name]()
+        return [{"copy": 5.0, "copy by kernel": 2.0}.get(name, 3.0)] * count
+
+
+@pytest.fixture
+def session(monkeypatch):
+    device()
+    monkeypatch.setattr(timing, "TIMERS", {"cupti": Canned})
+    monkeypatch.setattr(timing, "Flush", lambda *args, **kwargs: None)
+    real = torch.compile
+    monkeypatch.setattr(providers.torch, "compile", lambda function, **_: real(function, backend="eager"))
+    return Session(Timed("cpu"))
+
+
+def measured(step, session, cell):
+    row = {}
+    step(session, cell, row.update)
+    return row
+
+
+def test_every_provider_gets_a_row_and_the_faster_copy_counts(session):
+    cell = make_cell(bundled("block_sparse_matmul"), (1, 32, 16), "float16", {"block": 32})
+    row = measured(measure_cell, session, cell)
+    times = {each["provider"]: each for each in row["times"]}
+    assert list(times) == ["kernel", "eager", "compile", "dense", "split", "copy"], row
+    assert times["copy"]["time_us"] == 2.0
+    assert (times["kernel"]["bytes"], times["kernel"]["flops"]) == (2 * (2 * 512 + 1024), 2 * 1024 * 16)
+
+
+def test_host_times_never_come_from_a_profiled_process(session):
+    cell = make_cell(bundled("sigmoid"), (4, 8), "float16", {"block": 32})
+    first, second = (measured(measure_cell, session, cell)["times"] for _ in range(2))
+    assert all(each["host_us"] > 0 for each in first)
+    assert all(each["host_us"] is None for each in second)
+    host_us = measured(measure_host_times, Session(Timed("cpu")), cell)["host_us"]
+    assert set(host_us) == {each["provider"] for each in second}
+
+
+def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
+    source = """
+    import torch
+    def inputs(case): return (torch.randn(case.shape),)
+    def reference(x): return x * 2
+    def kernel(x): return x + x
+    def peers(x): return {"broken": lambda x: 1 / 0}
+    """
+    row = measured(measure_cell, session, make_cell(kernel_file(tmp_path, source), (8,)))
+    assert row["outcome"] == "measured"
+    assert row["notes"] == "broken was not timed: ZeroDivisionError: division by zero"
