@@ -1,4 +1,4 @@
-"""Running a command under a stopwatch, with the peak memory of all its processes."""
+"""Running a command under a stopwatch. Importing this also puts the library on the path."""
 
 import subprocess
 import sys

@@ -1,7 +1,7 @@
 rule compile:
     """Fill the compilers' caches on all the cores. It holds every GPU, so nothing is timed meanwhile."""
     output:
-        temp("results/.compiled-on-{cores,[0-9]+}"),
+        "results/.compiled-on-{cores,[0-9]+}",
     log:
         "results/logs/compile-{cores}.log",
     priority: 1_000_000_000

@@ -89,7 +89,9 @@ def compile_ahead(workflow: Any, study: Study) -> list[str]:
     missing = sum(not Path(path).exists() for path in study.outputs)
     if missing < _WORTH_COMPILING or study.plan.environment.device == "cpu":
         return []
-    return [f"{COMPILED}{min(cores, _MOST_COMPILERS)}"]
+    marker = f"{COMPILED}{min(cores, _MOST_COMPILERS)}"
+    workflow.dag.forcefiles.add(marker)  # an earlier run's marker says nothing about today's cells
+    return [marker]
 
 
 def force_failed(workflow: Any, study: Study) -> list[str]:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+CORES ?= 1
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test test-cluster lint
+
+run: .venv/installed
+	$(BIN)/snakemake --cores $(CORES) all
+
+# Two processes halve the time. On a GPU they would disturb each other's timings.
+test: .venv/installed-dev
+	$(BIN)/pytest -q $$($(BIN)/python -c 'import torch; print("" if torch.cuda.is_available() else "-n 2 --dist loadfile")')
+
+# Needs root, and Debian's slurm-wlm, munge and iproute2.
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -q tests/cluster -m cluster
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/snakefmt --check Snakefile rules
+	$(BIN)/snakemake --lint
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: envs/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+.venv/installed-dev: envs/requirements-dev.txt .venv/installed
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
