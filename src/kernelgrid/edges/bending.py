@@ -17,8 +17,9 @@ def bend(edge: str, inputs: Inputs) -> Inputs:
         chosen = [each for each in tensors_in(inputs) if each.dim() > (edge == "transposed")]
         bent = {id(each): _LAYOUTS[edge](each).copy_(each) for each in chosen}
     elif edge in _VALUES:
-        # A single number is a setting, such as a scale, and no data.
-        chosen = [each for each in tensors_in(inputs) if each.is_floating_point() and each.numel() > 1]
+        # A single number is a setting, such as a scale: only its sign is worth trying.
+        least = 1 if edge == "negative" else 2
+        chosen = [each for each in tensors_in(inputs) if each.is_floating_point() and each.numel() >= least]
         bent = {id(each): _with_values(edge, each, position) for position, each in enumerate(chosen)}
     else:
         return inputs
@@ -61,7 +62,7 @@ def _special(x: torch.Tensor, info: torch.finfo, position: int) -> torch.Tensor:
 
 def _decades(info: torch.finfo) -> float:
     """30 for float32, and as much of the range for a narrower type."""
-    return min(30, 0.78 * math.log10(info.max))
+    return min(30.0, 0.78 * math.log10(info.max))
 
 
 def _ramp(x: torch.Tensor, info: torch.finfo, length: int) -> torch.Tensor:
@@ -82,6 +83,7 @@ def _mixed_columns(x: torch.Tensor, info: torch.finfo, position: int) -> torch.T
 _VALUES: dict[str, Callable[[torch.Tensor, torch.finfo, int], torch.Tensor]] = {
     "nonfinite": lambda x, _, position: _scatter(x, [math.inf, -math.inf, math.nan], position),
     "special": _special,
+    "negative": lambda x, _, __: -x.abs(),
     "huge": lambda x, info, position: x if position else x * 10 ** _decades(info),
     "tiny": lambda x, info, position: x if position else x / 10 ** _decades(info),
     "mixed_rows": _mixed_rows,

@@ -10,7 +10,7 @@ from kernelgrid.spec import Cell, Plan, PlannedCell, digest, digest_files
 Shape = tuple[int, ...]
 
 LAYOUTS = ("transposed", "sliced", "misaligned")
-VALUES = ("nonfinite", "special", "huge", "tiny", "mixed_rows", "mixed_columns")
+VALUES = ("nonfinite", "special", "negative", "huge", "tiny", "mixed_rows", "mixed_columns")
 WIDE = "wide"
 
 # Several blocks of any usual size, and still quick in the interpreter.

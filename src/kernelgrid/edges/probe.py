@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from kernelgrid.edges.bending import bend
 from kernelgrid.edges.planning import WIDE
 from kernelgrid.edges.wide import check_wide
 from kernelgrid.measure.bench import Bench
 from kernelgrid.measure.builds import watch_builds
 from kernelgrid.measure.cell import Report, Session, attempt, draw
-from kernelgrid.measure.failures import Unsuitable, describe
-from kernelgrid.measure.operator import FileError, Operator
+from kernelgrid.measure.failures import Unsuitable, unsuitable_for
+from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.trial import Trial, prepare_trial
 from kernelgrid.spec import Cell, label
 
@@ -43,14 +41,8 @@ def _check(
 
 
 def _trial(operator: Operator, cell: Cell) -> Trial:
-    who = "inputs()"
-    try:
-        inputs = bend(cell.case.edge, draw(operator, cell.seed))
-        who = "the reference"
+    with unsuitable_for("inputs()"):
+        inputs = draw(operator, cell.seed)
+    inputs = bend(cell.case.edge, inputs)
+    with unsuitable_for("the reference"):
         return prepare_trial(operator, inputs)
-    except (FileError, Unsuitable):
-        raise
-    except torch.OutOfMemoryError as error:
-        raise Unsuitable(f"too little memory for {who}") from error
-    except Exception as error:
-        raise Unsuitable(f"{who} cannot take it: {describe(error)}") from error

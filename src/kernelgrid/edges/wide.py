@@ -5,8 +5,7 @@ time, and may differ from it a few times as much as it does on a small input.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from kernelgrid.measure.accuracy import flat, still_poisoned
 from kernelgrid.measure.bench import KernelFault, StrayWrite, output_layouts
 from kernelgrid.measure.cell import Report, Session, draw
 from kernelgrid.measure.device import Device
-from kernelgrid.measure.failures import Unsuitable, describe
+from kernelgrid.measure.failures import Unsuitable, describe, unsuitable_for
 from kernelgrid.measure.guards import GuardAllocations, Guarded
 from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.tensors import copy_of, tensors_in
@@ -59,26 +58,16 @@ def _free_bytes(device: Device) -> int:
     return psutil.virtual_memory().available if device.type == "cpu" else device.api.mem_get_info()[0]
 
 
-@contextmanager
-def _the_files_own(what: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise Unsuitable(f"{what} cannot take it: {describe(error)}") from error
-
-
 def _run(
     operator: Operator, cell: Cell, device: Device, enter: Callable[[str], None]
 ) -> tuple[list[Pair], int]:
     """The results, then the inputs updated in place; and the bytes that all of it takes."""
     enter("the reference")
-    with _the_files_own("inputs()"):
+    with unsuitable_for("inputs()"):
         inputs = draw(operator, cell.seed)
     updated = operator.in_place(inputs)
     theirs = copy_of(inputs) if updated else inputs
-    with _the_files_own("the reference"):
+    with unsuitable_for("the reference"):
         returned = tensors_in(operator.reference(*theirs))
         device.synchronize()
 

@@ -2,7 +2,8 @@
 
 import re
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -25,6 +26,17 @@ _FRAMEWORKS = [Path(package.__file__ or "").parent for package in (torch, triton
 
 class Unsuitable(Exception):
     """The cell cannot be tried, through no fault of the kernel."""
+
+
+@contextmanager
+def unsuitable_for(function: str) -> Iterator[None]:
+    """Around a call of the file's inputs() or reference, on a case that its author did not choose."""
+    try:
+        yield
+    except FileError:
+        raise
+    except Exception as error:
+        raise Unsuitable(f"{function} cannot take it: {describe(error)}") from error
 
 
 def describe(error: BaseException) -> str:
