@@ -15,6 +15,9 @@ launch: {warmup: 200, batches: 9, launches: 1000}
 # Your own limits, applied without measuring again:
 # tolerances: [{kernel: sigmoid, dtype: float16, element: 4}]
 
+# Did a change help? After `snakemake --cores 1 save --config run=before`:
+# compare: {baseline: before, threshold: 3%, fail_on_regression: true}
+
 # Without a GPU only each kernel's small, ragged shapes run. The rest are skipped.
 experiments:
   - kernel: sigmoid  # kernels/sigmoid.py

@@ -15,6 +15,7 @@ CHOICES = {
     "broadcast": ("none", "row", "column", "scalar"),
 }
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float16": "float32", "bfloat16": "float32"}  # no tensor cores here
 
 
 def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -24,6 +25,10 @@ def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def reference(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x + y
+
+
+def flops(x: torch.Tensor, y: torch.Tensor) -> int:
+    return torch.broadcast_shapes(x.shape, y.shape).numel()
 
 
 @triton.jit

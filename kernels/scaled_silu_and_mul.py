@@ -15,6 +15,7 @@ from kernelgrid.parts.strided import block_indices, offsets, walk
 OPTIONS = {"distribution": "normal", "scale_factor": 1.0}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float16": "float32", "bfloat16": "float32"}  # no tensor cores here
 
 _IS_MI300 = bool(torch.version.hip) and "gfx94" in torch.cuda.get_device_properties(0).gcnArchName
 FP8 = torch.float8_e4m3fnuz if _IS_MI300 else torch.float8_e4m3fn
@@ -30,6 +31,10 @@ def reference(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     gate, up = halves(x)
     limit = torch.finfo(FP8).max  # before torch 2.13, the cast alone gives NaN beyond it
     return (torch.nn.functional.silu(gate) * up / scale).clamp(-limit, limit).to(FP8)
+
+
+def flops(x: torch.Tensor, scale: torch.Tensor) -> int:
+    return 7 * x.numel() // 2  # a sigmoid, two products and a division per output
 
 
 @triton.jit

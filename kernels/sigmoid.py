@@ -12,6 +12,7 @@ from kernelgrid.parts.strided import block_indices, offsets, walk
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float16": "float32", "bfloat16": "float32"}  # no tensor cores here
 
 
 def inputs(case: Any) -> tuple[torch.Tensor]:
@@ -20,6 +21,10 @@ def inputs(case: Any) -> tuple[torch.Tensor]:
 
 def reference(x: torch.Tensor) -> torch.Tensor:
     return torch.sigmoid(x)
+
+
+def flops(x: torch.Tensor) -> int:
+    return 4 * x.numel()  # negate, exponentiate, add, divide
 
 
 @triton.jit

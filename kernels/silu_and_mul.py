@@ -14,6 +14,7 @@ from kernelgrid.parts.strided import block_indices, offsets, walk
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 BLOCK_POWER_OF_TWO = True
+FLOPS_CEILING = {"float16": "float32", "bfloat16": "float32"}  # no tensor cores here
 
 
 def inputs(case: Any) -> tuple[torch.Tensor]:
@@ -23,6 +24,10 @@ def inputs(case: Any) -> tuple[torch.Tensor]:
 def reference(x: torch.Tensor) -> torch.Tensor:
     gate, up = halves(x)
     return torch.nn.functional.silu(gate) * up
+
+
+def flops(x: torch.Tensor) -> int:
+    return 6 * x.numel() // 2  # a sigmoid and two products per output
 
 
 @triton.jit

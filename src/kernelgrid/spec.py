@@ -94,6 +94,7 @@ class Source:
     files: tuple[str, ...]  # the kernel file and the local modules that it imports
     digest: str  # digest_files(files)
     packages: dict[str, str] = field(default_factory=dict)  # installed packages that they import: versions
+    default_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Cell:
             "block": self.block,
             "tuning": self.tuning_label,
             "tuning_json": to_json(self.tuning),
-            "options_json": to_json(self.case.options),
+            "options_json": to_json(self.source.default_options | self.case.options),
             "strides": ",".join(map(str, self.case.strides or ())),
             "backward": self.case.backward,
             "cell": self.key,

@@ -3,7 +3,7 @@
 import ast
 import difflib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ def read_kernel(path: Path, study: Path) -> KernelFile:
         shown = file.relative_to(study) if file.is_relative_to(study) else file
         return KernelFile(source, problem=f"{shown}:{error.lineno or 1}: {error.msg}")
     return KernelFile(
-        source,
+        replace(source, default_options=declared.get("OPTIONS") or {}),
         ranks=tuple(declared.get("RANKS", ())),
         options=declared.get("OPTIONS"),
         choices=declared.get("CHOICES", {}),
