@@ -61,7 +61,7 @@ def operator_rows(events: list[Event]) -> list[dict[str, Any]]:
     launched = {each["args"].get("correlation"): each["ts"] for each in _of(events, _LAUNCH)}
     for event in _of(events, _DEVICE):
         # Without a record of the launch its own start will do, since the device is drained after each call.
-        moment = launched.get(event["args"].get("correlation"), event["ts"])
+        moment = launched.get(event["args"].get("correlation")) or event["ts"]
         own = _Entry(provider_at(moment), "device", event["name"])
         sums[own]["calls"] += 1
         credit(moment, "device_us", event["dur"], own, _Entry(own.provider, "total"))

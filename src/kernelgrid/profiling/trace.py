@@ -27,7 +27,7 @@ def profile_cell(session: Session, cell: Cell, report: Report) -> None:
     operator = open_operator(cell)
     with operator.file.running(operator.case), replacing(f"{PROFILES}/{cell.name}.pt.trace.json") as path:
         inputs = draw(operator, cell.seed)
-        calls = {
+        calls: dict[str, Callable[[], Any]] = {
             "kernel": bare_kernel(operator, cell, inputs)[0],
             "eager": partial(operator.reference, *copy_of(inputs)),
         }
