@@ -1,5 +1,6 @@
 import shlex
 import sys
+from functools import cache
 from pathlib import Path
 
 # The study is the working directory. The workflow's own files lie in a checkout or inside the package.
@@ -7,6 +8,7 @@ HOME = Path(str(workflow.current_basedir)).resolve().parent
 if (HOME / "src" / "kernelgrid").is_dir():
     sys.path.insert(0, str(HOME / "src"))
 
+from kernelgrid.edges.study import probe_study
 from kernelgrid.plan import session
 from kernelgrid.plan.layout import STAMPS
 from kernelgrid.profiling.choice import chosen_files, stored_tables
@@ -34,6 +36,19 @@ def command(script, *arguments, flags=(), before=""):
 def on_worker():
     # -S: the script needs the standard library only, and starts once per cell.
     return command("measure", "--plan", STUDY.plan_path, "--gpus", STUDY.gpus, flags=["-S"])
+
+
+@cache
+def probes():
+    """Planned only when `edges` is asked for."""
+    return probe_study(STUDY)
+
+
+def with_probes(script, *arguments, **details):
+    """As `command`, with the probes' plan."""
+    return lambda wildcards, output: command(script, "--plan", probes().plan_path, *arguments, **details)(
+        wildcards, output
+    )
 
 
 def stamp(stage):

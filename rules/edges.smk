@@ -1,23 +1,5 @@
-from functools import cache
-
-from kernelgrid.edges.study import probe_study
-
-
 localrules:
     edges,
-
-
-@cache
-def probes():
-    """Planned only when a rule of this file is in the run."""
-    return probe_study(STUDY)
-
-
-def with_probes(script, *arguments, **details):
-    """As `command`, with the probes' plan."""
-    return lambda wildcards, output: command(script, "--plan", probes().plan_path, *arguments, **details)(
-        wildcards, output
-    )
 
 
 rule probe:

@@ -171,6 +171,15 @@ def kernel(out, x):
     tuned[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](out, x, x.numel())
 """
 
+TERM_BY_TERM = formula(
+    "x.sum(-1)",
+    "x",
+    more="""
+    def kernel(x):
+        return torch.tensor(x.cpu().numpy().cumsum(-1)[:, -1], device=x.device)
+    """,
+)
+
 CORRECT = {
     "plain": Exhibit(family("elementwise")),
     "allocating": Exhibit(returning("out")),
@@ -197,6 +206,7 @@ CORRECT = {
     "layer_norm_in_half": rows("layer_norm", dtype="bfloat16"),
     "sum_of_one_row": rows("sum", shape=(1, 5000)),
     "sum_by_atomics": rows("sum", "atomics", shape=(1, 5000)),
+    "sum_term_by_term": Exhibit(TERM_BY_TERM, (64, 8192)),
     "values_and_indices": rows("max"),
     "product_backwards": product("backwards"),
     "product_of_halves": product("backwards", "float16"),

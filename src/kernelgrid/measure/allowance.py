@@ -7,6 +7,8 @@ import torch
 
 # A float32 kernel may spend this many roundings on one element, or this many times its sensitivity.
 _ROUNDINGS = 16
+# Term by term, a sum's error grows as the root of its length. Longer sums than this are split in any kernel.
+_LONGEST_CHAIN = 1 << 14
 # Eager's unexplained errors excuse others within this many powers of two of the same magnitude.
 _NEIGHBOURHOOD = 6
 # An error above this many roundings of the largest value excuses others only if this share has one too.
@@ -39,8 +41,10 @@ def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return magnitude.view(torch.int64).bitwise_and_(0x7FF << 52).view(torch.float64).mul_(info.eps)
 
 
-def target_for(truth: torch.Tensor, sensitivity: torch.Tensor, eager: torch.Tensor, epsilon: float) -> Target:
-    """All three tensors are flat."""
+def target_for(
+    truth: torch.Tensor, sensitivity: torch.Tensor, eager: torch.Tensor, epsilon: float, terms: int
+) -> Target:
+    """All three tensors are flat. `terms` is the length of the longest sum behind them."""
     if not eager.is_floating_point() or not eager.numel():
         # A quarter, so that an integer that is off by one is over the default limit of two allowances.
         allowance = torch.maximum((eager.double() - truth.double()).abs_(), sensitivity).clamp_(min=0.25)
@@ -54,9 +58,10 @@ def target_for(truth: torch.Tensor, sensitivity: torch.Tensor, eager: torch.Tens
     noise = torch.fmax(own_rounding, sensitivity.clamp(max=most).sub_(own_rounding), out=own_rounding)
     eager_error = (eager.double() - truth).abs_().nan_to_num_(0, 0)
 
-    allowance = torch.maximum(spacing, noise * _noise_factor(eager_error, spacing, noise))
+    roundings = max(_ROUNDINGS, math.sqrt(min(terms, _LONGEST_CHAIN)) / 2)
+    allowance = torch.maximum(spacing, noise * max(roundings, _eagers_noise(eager_error, spacing, noise)))
     _excuse_what_eager_misses(allowance, eager_error, truth, _GROSS * torch.finfo(eager.dtype).eps * largest)
-    rounding = torch.maximum(spacing, noise.mul_(_ROUNDINGS), out=spacing).div_(allowance)
+    rounding = torch.maximum(spacing, noise.mul_(roundings), out=spacing).div_(allowance)
     return Target(truth, allowance, _RMS_OF_ROUNDING * torch.linalg.vector_norm(rounding).item())
 
 
@@ -67,12 +72,12 @@ def _saturated(truth: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return truth
 
 
-def _noise_factor(eager_error: torch.Tensor, spacing: torch.Tensor, noise: torch.Tensor) -> float:
-    """Rises where eager itself rounds more than float32 does: long sums, half-precision steps, TF32."""
+def _eagers_noise(eager_error: torch.Tensor, spacing: torch.Tensor, noise: torch.Tensor) -> float:
+    """High where eager itself rounds more than float32 does: long sums, half-precision steps, TF32."""
     ratio = torch.sub(eager_error, spacing, alpha=0.5).clamp_(min=0).div_(noise).nan_to_num_(0, 0)
     sample = ratio[:: len(ratio) // _SAMPLE | 1]  # an odd step does not fall into one column
     usual = torch.quantile(sample, 0.9).item()
-    return max(_ROUNDINGS, min(_ROUNDINGS * usual, 1.5 * ratio.max().item()))
+    return min(_ROUNDINGS * usual, 1.5 * ratio.max().item())
 
 
 def _excuse_what_eager_misses(

@@ -46,12 +46,12 @@ def prepare_trial(operator: Operator, inputs: Inputs) -> Trial:
     labels += [f"input {names[index]}" for index in updated for _ in tensors_in(after[index])]
     epsilon = working_epsilon([flat(each).dtype for each in eagers])
     expected = []
-    truths = truth_and_sensitivity(outputs, inputs, epsilon)
+    truths, terms = truth_and_sensitivity(outputs, inputs, epsilon)
     for label, eager, (truth, sensitivity) in zip(labels, eagers, truths, strict=True):
         if truth.numel() != flat(eager).numel():
             raise FileError(f"the reference's {label} has another shape in float64")
         expected.append(
-            expect(label, eager, target_for(flat(truth), flat(sensitivity), flat(eager), epsilon))
+            expect(label, eager, target_for(flat(truth), flat(sensitivity), flat(eager), epsilon, terms))
         )
     return Trial(inputs, len(returned), updated, expected)
 

@@ -27,6 +27,8 @@ def _widened(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
 class _StayInFloat64(TorchDispatchMode):
     """Turns a reference's own casts, such as `x.float()`, into no casts: they would round the truth."""
 
+    longest_sum = 1
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.view.dtype:
             raise NotImplementedError("the reference reinterprets bits, so its dtypes must stay")
@@ -38,14 +40,30 @@ class _StayInFloat64(TorchDispatchMode):
             return _widened(value) if reads_only and isinstance(value, torch.Tensor) else value
 
         args, kwargs = _pytree.tree_map(widen, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self.longest_sum = max(self.longest_sum, _terms(func.name().partition(".")[0], args, result))
+        return result
 
 
-def _in_float64(outputs: Outputs, inputs: Inputs, strict: bool) -> list[torch.Tensor]:
+def _terms(operation: str, args: Any, result: Any) -> int:
+    """How many terms an operation adds up for one element of its result."""
+    match operation.removeprefix("aten::"):
+        case "sum" | "mean":
+            return args[0].numel() // max(result.numel(), 1)
+        case "cumsum" if args[0].dim():
+            return args[0].shape[args[1]]
+        case "mm" | "bmm" | "mv" | "dot":
+            return args[0].shape[-1]
+        case "addmm" | "baddbmm" | "addmv":
+            return args[1].shape[-1]
+    return 1
+
+
+def _in_float64(outputs: Outputs, inputs: Inputs, strict: _StayInFloat64 | None) -> list[torch.Tensor]:
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _StayInFloat64() if strict else nullcontext():
+        with strict or nullcontext():
             return [_widened(each) for each in outputs(inputs)]
     finally:
         torch.set_default_dtype(default)
@@ -53,22 +71,23 @@ def _in_float64(outputs: Outputs, inputs: Inputs, strict: bool) -> list[torch.Te
 
 def truth_and_sensitivity(
     outputs: Outputs, inputs: Inputs, epsilon: float
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], int]:
     """Each output's true value, and per element the most that nudging the inputs by `epsilon` moved it.
 
     The second is large where terms cancel, which is where a different order of summation shows.
+    Beside these pairs comes the number of terms in the reference's longest sum.
     """
 
     def exact(tensor: torch.Tensor) -> torch.Tensor:
         return _widened(tensor, copy=True)
 
-    strict = True
+    strict: _StayInFloat64 | None = _StayInFloat64()
     try:
         truths = _in_float64(outputs, map_tensors(exact, inputs), strict)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        strict = False
+        strict = None
         truths = _in_float64(outputs, map_tensors(exact, inputs), strict)
 
     truths = [real_valued(each) for each in truths]
@@ -87,7 +106,7 @@ def truth_and_sensitivity(
         for sign in (1, -1):  # one of two opposite nudges crosses a step that is near
             torch.manual_seed(seed)
             record(map_tensors(partial(_nudged, sign * _INTEGER_NUDGE * epsilon), inputs), floating=False)
-    return list(zip(truths, moves, strict=True))
+    return list(zip(truths, moves, strict=True)), strict.longest_sum if strict else 1
 
 
 def _nudged(epsilon: float, tensor: torch.Tensor) -> torch.Tensor:

@@ -67,9 +67,11 @@ def run_under(sanitizer: str, tool: str, inside: list[str], timeout_s: float, ce
         )
         silent_s = time.time() - journal.stat().st_mtime
         entries = [json.loads(line) for line in journal.read_text(encoding="utf-8").splitlines()]
-    if not entries or re.search("Device not supported|Failed to initialize", done.stdout):
-        raise SanitizerError(f"{_NAME} could not run here. Its output:\n{done.stdout[-2000:]}")
     finding = _first_finding(done.stdout, done.returncode == _FOUND_ERRORS)
+    # A sanitizer that cannot attach still lets the cells run, and they must not count as checked.
+    unwatched = entries and entries[-1].get("outcome") == "measured" and done.returncode and not finding
+    if not entries or unwatched or re.search("Device not supported|Failed to initialize", done.stdout):
+        raise SanitizerError(f"{_NAME} could not run here. Its output:\n{done.stdout[-2000:]}")
     begun = {entry["cell"]: entry for entry in entries}
     return Run(begun, finding, done.stdout, timed_out=silent_s >= 0.99 * _SLOWDOWN * timeout_s)
 
