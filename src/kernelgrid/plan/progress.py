@@ -9,7 +9,7 @@ from typing import Any
 _VERDICT_RULES = ("all", "retry", "edges", "sanitize")
 _VERDICT_SCRIPTS = ("/verdict.py", "/edges.py", "/sanitize.py")
 _CELL_RULES = ("measure", "probe")
-_CHATTER = ("Select jobs to execute", "Touching output file")
+_CHATTER = ("Select jobs to execute", "Touching output file", "Activating conda environment")
 _AFTER_THE_VERDICT = ("Shutting down", "Exiting because a job", "WorkflowError:\nAt least one job")
 
 
