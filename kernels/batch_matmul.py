@@ -66,11 +66,8 @@ def _strip(
         b_rows = (b + columns * b_strides[2], columns < last, b_strides[3])
         tile, fits = product(held, a, b_rows, K, BLOCK_K, METHOD)
         trusted &= fits
-        # The output is several times the inputs. Evicting it first keeps B in the L2 for the other strips.
         inside = rows_exist[:, None] & (columns < last)[None, :]
-        tl.store(
-            out_rows[:, None] + columns[None, :] * out_stride, tile, inside, eviction_policy="evict_first"
-        )
+        tl.store(out_rows[:, None] + columns[None, :] * out_stride, tile, inside)
     return trusted
 
 

@@ -5,6 +5,7 @@ import torch
 
 from cells import DEVICE, bundled, device, run_cell
 from kernelgrid.measure import kernel_file
+from kernelgrid.parts.block_mask import BlockMask, windowed
 
 
 def module(name):
@@ -87,3 +88,14 @@ def test_a_small_entry_beside_large_ones_keeps_21_bits():
 @pytest.mark.gpu
 def test_more_batches_than_a_grids_second_dimension_holds():
     assert run_cell(bundled("batch_matmul"), (65536, 16, 16), "float16", {"block": 64})["status"] == "ok"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "batch"), [("batch_matmul", 8200), ("block_sparse_matmul", 23900)])
+def test_a_product_with_more_than_2_to_the_31_outputs(name, batch):
+    a, b = torch.randint(-4, 5, (2, batch, 512, 64), dtype=torch.half, device=DEVICE)
+    mask = [BlockMask(windowed(32, 32, 4, 1), 16, a.device)] if "sparse" in name else []
+    expected = module(name).reference(a[-8:], b[-8:], *mask)
+    out = torch.zeros(batch, *expected.shape[1:], dtype=torch.half, device=DEVICE)
+    module(name).kernel(out, a, b, *mask, block=64)
+    assert out.numel() > 2**31 and torch.equal(out[-8:], expected)
