@@ -4,13 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-import _library
+import _library  # noqa: F401
 
 from kernelgrid.edges.results import edge_rows
 from kernelgrid.spec import Plan
 from kernelgrid.store import StoreError
 from kernelgrid.tables.findings import publish
-from kernelgrid.tables.validate import as_typed
 
 
 def main() -> int:
@@ -18,11 +17,9 @@ def main() -> int:
     parser.add_argument("--plan", required=True, help="a plan of probes under results/.plans/")
     parser.add_argument("--output", type=Path, default=Path("results/edges.parquet"))
     arguments = parser.parse_args()
-    reproduce = [as_typed(sys.executable), as_typed(f"{_library.SCRIPTS}/reproduce.py")]
     try:
         plan = Plan.read(arguments.plan)
-        reproduce += ["--plan", arguments.plan] if plan.tolerances else []
-        return publish(edge_rows(plan, reproduce), arguments.output)
+        return publish(edge_rows(plan), arguments.output)
     except (StoreError, OSError) as error:
         sys.exit(f"Error: {error}")
 

@@ -8,20 +8,25 @@ from typing import Any
 import _library  # noqa: F401
 
 from kernelgrid.schema import FAILING
-from kernelgrid.spec import Cell, Plan
+from kernelgrid.spec import Cell, Tolerance
 from kernelgrid.store import StoreError, read_table
 from kernelgrid.tables.verdicts import judge
 from kernelgrid.worker.server import import_libraries
 
 
+def tolerance(text: str) -> Tolerance:
+    return Tolerance(**json.loads(text))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cell", help="a file under results/cells/")
-    parser.add_argument("--plan", help="take the config's tolerances from this plan")
+    parser.add_argument("cell", help="a file under results/cells/ or results/edges/")
+    parser.add_argument(
+        "--tolerance", type=tolerance, action="append", default=[], help="an entry of `tolerances`, as JSON"
+    )
     arguments = parser.parse_args()
     try:
         cell = Cell.from_dict(json.loads(read_table(arguments.cell)["spec_json"][0].as_py()))
-        tolerances = Plan.read(arguments.plan).tolerances if arguments.plan else ()
     except KeyError:
         sys.exit(f"Error: {arguments.cell} is not the file of one cell")
     except (StoreError, OSError) as error:
@@ -37,7 +42,7 @@ def main() -> None:
         sys.exit(f"Error: {row['problem']}")
     for each in row.get("times", []):
         print(f"  {each['provider']}: {each['time_us']:.2f} us ({each['timer']})")
-    status, reason = judge(row, tolerances)
+    status, reason = judge(row, tuple(arguments.tolerance))
     print(f"{status}: {reason}" if reason else status)
     sys.exit(status in FAILING)
 

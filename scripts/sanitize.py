@@ -12,8 +12,8 @@ from kernelgrid.plan.subset import chosen_cells
 from kernelgrid.sanitize.results import sanitizer_rows
 from kernelgrid.sanitize.tool import SanitizerError, find_sanitizer, run_under
 from kernelgrid.spec import Plan
+from kernelgrid.tables.command import as_typed
 from kernelgrid.tables.findings import publish
-from kernelgrid.tables.validate import as_typed
 
 
 def main() -> int:

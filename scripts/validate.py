@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-import _library
+import _library  # noqa: F401
 
 from kernelgrid.spec import Plan
 from kernelgrid.store import StoreError, read_table, write_csv, write_table
-from kernelgrid.tables.validate import as_typed, validate
+from kernelgrid.tables.validate import validate
 
 
 def main() -> None:
@@ -16,11 +16,9 @@ def main() -> None:
     parser.add_argument("--plan", required=True, help="a plan under results/.plans/")
     parser.add_argument("--results", type=Path, default=Path("results"))
     arguments = parser.parse_args()
-    reproduce = [as_typed(sys.executable), as_typed(f"{_library.SCRIPTS}/reproduce.py")]
     try:
         plan = Plan.read(arguments.plan)
-        reproduce += ["--plan", arguments.plan] if plan.tolerances else []
-        table = validate(plan, read_table(arguments.results / "checks.parquet"), reproduce)
+        table = validate(plan, read_table(arguments.results / "checks.parquet"))
         write_table(table, arguments.results / "validation.parquet")
         write_csv(table, arguments.results / "validation.csv")
     except (StoreError, OSError) as error:

@@ -1,21 +1,20 @@
 """The probes' files as rows with their verdicts."""
 
-import shlex
-
 from kernelgrid import schema
 from kernelgrid.plan.layout import EDGE_LOGS
 from kernelgrid.plan.upkeep import drop_spare
 from kernelgrid.spec import Plan, PlannedCell
 from kernelgrid.store import read_table
+from kernelgrid.tables.command import reproduce_command
 from kernelgrid.tables.verdicts import Row, judge
 
 
-def edge_rows(plan: Plan, reproduce: list[str]) -> list[Row]:
-    """Rows of `schema.FINDINGS`. `reproduce` is the command that, given a probe's file, runs it alone."""
-    return [_row(each, plan, reproduce) | {"edge": each.cell.case.edge} for each in plan.cells]
+def edge_rows(plan: Plan) -> list[Row]:
+    """Rows of `schema.FINDINGS`."""
+    return [_row(each, plan) | {"edge": each.cell.case.edge} for each in plan.cells]
 
 
-def _row(planned: PlannedCell, plan: Plan, reproduce: list[str]) -> Row:
+def _row(planned: PlannedCell, plan: Plan) -> Row:
     if not planned.path:
         where = {"device": plan.environment.device, "gpu": plan.environment.gpu}
         return planned.cell.columns() | where | {"status": planned.status, "reason": planned.reason}
@@ -27,5 +26,5 @@ def _row(planned: PlannedCell, plan: Plan, reproduce: list[str]) -> Row:
     row |= {"status": status, "reason": reason}
     if status in schema.FAILING:
         row["log"] = f"{EDGE_LOGS}/{planned.cell.name}.log"
-        row["command"] = shlex.join([*reproduce, planned.path])
+        row["command"] = reproduce_command(planned, plan)
     return row

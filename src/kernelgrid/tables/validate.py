@@ -1,20 +1,16 @@
 """One row for every cell of today's config, measured or not."""
 
-import os
-import shlex
-from pathlib import Path
-
 import pyarrow as pa
 
 from kernelgrid import schema
 from kernelgrid.plan.layout import LOGS
 from kernelgrid.spec import Plan, PlannedCell
 from kernelgrid.store import table_of
+from kernelgrid.tables.command import reproduce_command
 from kernelgrid.tables.verdicts import Row, judge
 
 
-def validate(plan: Plan, checks: pa.Table, reproduce: list[str]) -> pa.Table:
-    """`reproduce` is the command that, given a cell's file, runs that cell alone."""
+def validate(plan: Plan, checks: pa.Table) -> pa.Table:
     stored = {row["cell"]: row for row in checks.to_pylist()}
     environment = plan.environment
     planned = {
@@ -26,14 +22,14 @@ def validate(plan: Plan, checks: pa.Table, reproduce: list[str]) -> pa.Table:
     rows = []
     for each in plan.cells:
         if each.path:
-            row = _judged(each, stored[each.cell.key], plan, reproduce)
+            row = _judged(each, stored[each.cell.key], plan)
         else:
             row = each.cell.columns() | planned | {"status": each.status, "reason": each.reason}
         rows.append(row | {"experiment": each.experiment})
     return table_of(rows, schema.VALIDATION)
 
 
-def _judged(planned: PlannedCell, row: Row, plan: Plan, reproduce: list[str]) -> Row:
+def _judged(planned: PlannedCell, row: Row, plan: Plan) -> Row:
     status, reason = judge(row, plan.tolerances)
     checks = row["checks"] or []
     accuracy = {
@@ -44,12 +40,6 @@ def _judged(planned: PlannedCell, row: Row, plan: Plan, reproduce: list[str]) ->
     if status in schema.FAILING:
         evidence = {
             "log": f"{LOGS}/{planned.cell.name}.log",
-            "command": shlex.join([*reproduce, planned.path]),
+            "command": reproduce_command(planned, plan),
         }
     return row | accuracy | evidence | {"status": status, "reason": reason}
-
-
-def as_typed(path: str | Path) -> str:
-    """Relative where the path lies inside the study, so that the command survives a move."""
-    relative = os.path.relpath(path)
-    return str(path) if relative.startswith("..") else relative
