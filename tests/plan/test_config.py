@@ -100,6 +100,24 @@ def test_tiles_and_explicit_tunings(planned):
     assert [each.cell.tuning for each in cells] == [*tiles, {"block": 2, "num_warps": 1}]
 
 
+@pytest.mark.parametrize(
+    ("key", "bare", "bracketed"),
+    [
+        ("shapes", "4x8, 2 x 2", "[[4, 8], [2, 2]]"),
+        ("shapes", "(4, 8), (2, 2)", "[[4, 8], [2, 2]]"),
+        ("strides", "8x1, (1, 4)", "[[8, 1], [1, 4]]"),
+        ("blocks", "(4, 8), 16", "[[4, 8], 16]"),
+        ("tuning", "\n      num_warps: 4, 8", "{num_warps: [4, 8]}"),
+    ],
+)
+def test_a_list_without_brackets_is_still_a_list(planned, key, bare, bracketed):
+    def cells(value):
+        entries = {"kernel": "double", "shapes": "4x8", "dtypes": "fp16", key: value}
+        return planned("experiments:" + "".join(f"\n    {k}: {v}" for k, v in entries.items())).outputs
+
+    assert len(cells(bare)) == 2 and cells(bare) == cells(bracketed)
+
+
 def test_options_take_their_defaults_types_and_defaults_are_left_out(planned):
     options = "[32]\n    options: {mode: [on, off], scale: '2', rows: 1e2, causal: false}"
     cells = planned(CLEAN.replace("[32]", options).replace(", bfloat16", "")).plan.cells
@@ -120,6 +138,12 @@ def test_tolerances_and_the_launch_experiment_reach_the_plan(planned):
     [
         ("device", "devise", 1, "devise: unknown key 'devise'; did you mean 'device'?"),
         ("cpu", "cuba", 1, "device: unknown value 'cuba'; did you mean 'cuda'?"),
+        ("cpu", "GPU", 1, "device: cuda is asked for"),
+        ("device: cpu", "timer: cupti", 1, "timer: the key 'timer' belongs under `timing`"),
+        ("device: cpu", "blocks: 32", 1, "belongs under `experiments`"),
+        ("precision", "seed", 2, "timing.seed: the key 'seed' belongs at the top level"),
+        ("dtypes", "dtype", 6, "did you mean 'dtypes'?"),
+        ("[[12, 40]]", "12x40, 8", 5, "mixes x and commas"),
         ("cpu", "cuda", 1, "device: cuda is asked for, but torch 2.13.0+cpu is a CPU-only build"),
         ("precision", "precison", 2, "timing.precison: unknown key 'precison'; did you mean 'precision'?"),
         ("0.001", "-1", 2, "timing.precision: should be greater than 0"),

@@ -49,7 +49,7 @@ def _is_null(value: Any) -> bool:
 
 
 def _stride_entries(value: Any) -> list[Any]:
-    entries = spelling.listed(value)
+    entries = spelling.shapes(value)
     return [entries] if entries and all(map(spelling.is_number, entries)) else entries
 
 
@@ -88,11 +88,6 @@ def _explicit_tuning(value: Any) -> dict[str, Any]:
     }
 
 
-def _block_entries(value: Any) -> list[Any]:
-    # Without brackets, `blocks: 512, 1024` is one piece of text; a tile has parentheses or an x.
-    return spelling.listed(value) if isinstance(value, str) and "(" in value else spelling.words(value)
-
-
 def _option_value(value: Any) -> Any:
     spelling.scalar(value)
     return value  # Its type follows the kernel file's default, which is not known yet.
@@ -104,6 +99,10 @@ def _text(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _device(value: Any) -> Any:
+    return "cuda" if _lower(value) == "gpu" else _lower(value)
 
 
 def _gpus(value: Any) -> int | str:
@@ -149,7 +148,11 @@ class _Model(BaseModel):
 class Experiment(_Model):
     kernel: Text
     name: Text = ""
-    shapes: Axis[Annotated[ShapeEntry, PlainValidator(_shape_entry)]]
+    shapes: Annotated[
+        list[Annotated[ShapeEntry, PlainValidator(_shape_entry)]],
+        Field(min_length=1),
+        BeforeValidator(spelling.shapes),
+    ]
     strides: Annotated[
         list[Annotated[tuple[int, ...] | None, PlainValidator(_strides)]],
         Field(min_length=1),
@@ -159,9 +162,9 @@ class Experiment(_Model):
     blocks: Annotated[
         list[Annotated[dict[str, Any], PlainValidator(_explicit_tuning)]],
         Field(min_length=1),
-        BeforeValidator(_block_entries),
+        BeforeValidator(spelling.words),
     ] = [{}]
-    tuning: Annotated[dict[Keyword, Axis[Annotated[Any, PlainValidator(_tuning_value)]]], OrEmpty] = {}
+    tuning: Annotated[dict[Keyword, WordAxis[Annotated[Any, PlainValidator(_tuning_value)]]], OrEmpty] = {}
     options: Annotated[dict[Keyword, Axis[Annotated[Any, PlainValidator(_option_value)]]], OrEmpty] = {}
     backward: WordAxis[Annotated[bool, PlainValidator(spelling.truth)]] = [False]
 
@@ -189,7 +192,7 @@ class LaunchSettings(_Model):
 
 
 class Config(_Model):
-    device: Annotated[Literal["auto", "cuda", "npu", "cpu"], Lower] = "auto"
+    device: Annotated[Literal["auto", "cuda", "npu", "cpu"], BeforeValidator(_device)] = "auto"
     gpu: Text | None = None
     gpus: Annotated[int | Literal["all"], PlainValidator(_gpus)] = 1
     timeout_s: Positive = 120.0
@@ -223,7 +226,7 @@ def parse_config(document: Mapping[str, Any]) -> Config:
 def _sentence(error: Mapping[str, Any], location: Location) -> str:
     match error["type"]:
         case "extra_forbidden":
-            return unknown("key", location[-1], _keys_at(location[:-1]))
+            return _misplaced(location) or unknown("key", location[-1], _keys_at(location[:-1]))
         case "missing":
             return "this key is required"
         case "value_error":
@@ -235,6 +238,22 @@ def _sentence(error: Mapping[str, Any], location: Location) -> str:
         case "model_type" | "dict_type":
             return f"expected keys with values, not {error['input']!r}"
     return f"{error['msg'].removeprefix('Input ').removeprefix('Value ')}, not {error['input']!r}"
+
+
+def _misplaced(location: Location) -> str:
+    """Where a key belongs that is spelt right, but indented wrongly."""
+    key = location[-1]
+    if any(str(key) in (f"{name}s", name.removesuffix("s")) for name in _keys_at(location[:-1])):
+        return ""  # `dtype` in an experiment is a misspelt `dtypes`, though a tolerance has that key
+    homes = [name for name in Config.model_fields if key in _section_keys(name)]
+    if homes:
+        return f"the key {key!r} belongs under `{homes[-1]}`"
+    return f"the key {key!r} belongs at the top level" if key in Config.model_fields else ""
+
+
+def _section_keys(name: str) -> set[str]:
+    model = _model_in(Config.model_fields[name].annotation)
+    return set(model.model_fields) if model else set()
 
 
 def _keys_at(location: Location) -> list[str]:

@@ -30,6 +30,8 @@ _DTYPES = {
 _DTYPE_OF = {alias: name for name, aliases in _DTYPES.items() for alias in (name, *aliases.split())}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_TIMES = re.compile(r"[xX×*]")
+_OUTER_COMMA = re.compile(r",(?![^(\[]*[)\]])")
 _SEPARATOR = re.compile(r"\s*[xX×*,]\s*")
 
 
@@ -89,16 +91,19 @@ def is_number(value: Any) -> bool:
 
 def sizes(value: Any) -> tuple[int, ...]:
     """A shape, strides or a tile: `[128, 4096]`, `128x4096`, `128 × 4096`, `(128, 4096)` or one number."""
-    parts = value if isinstance(value, list | tuple) else [value]
+    parts, mixed = value if isinstance(value, list | tuple) else [value], False
     if len(parts) == 1 and isinstance(parts[0], str):
         inner = parts[0].strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
         parts = _SEPARATOR.split(inner) if inner else []
+        mixed = "," in inner and bool(_TIMES.search(inner))
     try:
         numbers = tuple(whole(part) for part in parts)
     except ValueError as error:
         raise ValueError(
             f"cannot read {value!r} as sizes such as [128, 4096] or 128x4096: {error}"
         ) from error
+    if mixed:
+        raise ValueError(f"{value!r} mixes x and commas; write several entries in brackets: [4x8, 2x2]")
     if any(number < 0 for number in numbers):
         raise ValueError(f"{value!r} holds a negative size")
     return numbers
@@ -121,10 +126,19 @@ def listed(value: Any) -> list[Any]:
 
 
 def words(value: Any) -> list[Any]:
-    """As `listed`, for entries that hold no comma themselves: `float16, float32` is two."""
-    if isinstance(value, str):
-        return [word.strip() for word in value.split(",") if word.strip()]
-    return listed(value)
+    """As `listed`, where text without brackets is a list too: `float16, float32` is two."""
+    return listed(split(value) if isinstance(value, str) else value)
+
+
+def split(text: str) -> list[str]:
+    """At the commas outside brackets, so `(4, 8), (2, 2)` is two."""
+    return [word.strip() for word in _OUTER_COMMA.split(text) if word.strip()]
+
+
+def shapes(value: Any) -> list[Any]:
+    """As `words` if each is a whole shape, as in `4x8, 2x2`; `4, 8` stays one."""
+    entries = words(value)
+    return listed(value) if any(map(is_number, entries)) or not entries else entries
 
 
 def like(default: Any, value: Any) -> Any:

@@ -9,6 +9,9 @@ from kernelgrid.plan import spelling
 from kernelgrid.plan.errors import ConfigError, unknown
 from kernelgrid.spec import Plan, PlannedCell, label
 
+# As in `4 x 8`, `(4, 8)` and `block = 64`.
+_SPACES_IN_A_WORD = re.compile(r"(?<=\d)\s*([x×,])\s*(?=\d)|\s*(=)\s*")
+
 
 def narrow(plan: Plan, only: list[str], study: Path) -> tuple[Plan, list[str]]:
     """The plan of the chosen cells and of those already measured, and the files that jobs are to make."""
@@ -41,7 +44,7 @@ def chosen_cells(plan: Plan, only: list[str]) -> list[PlannedCell]:
 
 
 def selectors_in(entries: list[str]) -> list[str]:
-    return [each.strip() for entry in entries for each in entry.split(",") if each.strip()]
+    return [each for entry in entries for each in spelling.split(entry)]
 
 
 def choose(plan: Plan, selectors: list[str]) -> set[str]:
@@ -53,7 +56,7 @@ def choose(plan: Plan, selectors: list[str]) -> set[str]:
         terms = (
             [selector]
             if selector in vocabulary
-            else [_canonical(term, vocabulary) for term in selector.split()]
+            else [_canonical(term, vocabulary) for term in _SPACES_IN_A_WORD.sub(r"\1\2", selector).split()]
         )
         found = {key for key, words in described.items() if words.issuperset(terms)}
         if not found and selector not in tasks:
