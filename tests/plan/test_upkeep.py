@@ -7,6 +7,7 @@ import pytest
 
 from kernelgrid import schema
 from kernelgrid.compare.settings import Comparison
+from kernelgrid.edges.study import probe_study
 from kernelgrid.plan import stages
 from kernelgrid.plan.errors import ConfigError
 from kernelgrid.plan.prune import leftovers, remember_config, stale_results
@@ -39,6 +40,8 @@ def store(paths, device="cpu", gpu=""):
         ("my sweep", 1),
         ("double half", 2),
         ("double fp16 block=32, 2×2", 2),
+        ("double fp16 block = 32, (2, 2)", 2),
+        ("other 2 x 2", 1),
         (["other", "launch"], 2),
         ("launch", 1),
     ],
@@ -99,6 +102,28 @@ def test_prune_spares_other_configs_other_hardware_and_broken_kernels(planned, s
 
     (study.path / "b.yaml").unlink()
     assert list(map(str, stale_results(now.plan_path))) == old.outputs[:2]
+
+
+def test_prune_takes_the_probes_of_an_edited_kernel_and_keeps_those_of_any_subset(planned, study):
+    every = probe_study(planned(CONFIG)).outputs
+    subset = probe_study(planned(only="double fp32 block=32")).outputs
+    store([*every, *subset])
+    assert set(subset) - set(every) and stale_results(planned().plan_path) == []
+
+    study.write("kernels/other.py", DOUBLE + "# edited")
+    stale = stale_results(planned().plan_path)
+    assert stale and set(map(str, stale)) == {path for path in every if "/other/" in path}
+
+
+def test_prune_takes_generated_code_that_no_remaining_result_names(planned, study):
+    now = planned(CONFIG)
+    old = "results/cells/double/old.parquet"
+    for path, names in ((now.outputs[0], ["shared"]), (old, ["shared", "own"])):
+        code = [f"results/code/{name}.ptx" for name in names]
+        write_table(table_of([{"device": "cpu", "code": " ".join(code)}], schema.CELL), path)
+        for file in code:
+            study.write(file, "")
+    assert list(map(str, leftovers(stale_results(now.plan_path), now.plan_path))) == ["results/code/own.ptx"]
 
 
 @pytest.mark.parametrize(

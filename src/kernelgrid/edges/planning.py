@@ -1,7 +1,7 @@
 """Which probes a study gets. A probe is a cell whose case names an edge. Imports no torch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from kernelgrid.plan.layout import EDGES, LIBRARY
@@ -23,22 +23,40 @@ _ASSUMED_BLOCK = 128
 
 def plan_probes(plan: Plan, cells: Sequence[PlannedCell], interpreter_max_elements: int) -> Plan:
     """The plan of the probes that derive from `cells`."""
-    code = digest_files(LIBRARY / "edges" / f"{name}.py" for name in ("bending", "probe", "wide"))
+    code = _code_digest()
     groups: dict[tuple[str, bool], list[PlannedCell]] = {}
     for each in cells:
         groups.setdefault((each.cell.case.kernel, each.cell.case.backward), []).append(each)
 
     def planned(probe: Cell) -> PlannedCell:
-        probe = replace(probe, harness=digest([probe.harness, code]))
+        probe = _under(code, probe)
         if plan.environment.device == "cpu" and math.prod(probe.case.shape) > interpreter_max_elements:
             return PlannedCell(probe, "", status="skipped", reason="needs a GPU")
-        return PlannedCell(probe, f"{EDGES}/{probe.name}.parquet")
+        return PlannedCell(probe, _path(probe))
 
     probes: list[PlannedCell] = []
     for group in groups.values():
         broken = group[0].status == "error"
         probes += group[:1] if broken else map(planned, _probes([each.cell for each in group]))
     return replace(plan, cells=tuple(probes), tasks=())
+
+
+def possible_probes(cells: Iterable[Cell]) -> set[str]:
+    """The file of every probe that some choice among these cells would make."""
+    code = _code_digest()
+    return {_path(_under(code, probe)) for cell in cells for probe in _probes([cell])}
+
+
+def _code_digest() -> str:
+    return digest_files(LIBRARY / "edges" / f"{name}.py" for name in ("bending", "probe", "wide"))
+
+
+def _under(code: str, probe: Cell) -> Cell:
+    return replace(probe, harness=digest([probe.harness, code]))
+
+
+def _path(probe: Cell) -> str:
+    return f"{EDGES}/{probe.name}.parquet"
 
 
 def _probes(cells: list[Cell]) -> Iterator[Cell]:

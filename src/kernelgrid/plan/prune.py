@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgrid.plan.layout import CELLS, DAMAGED, LOGS, PLANS, PROFILES, SPARES, TASKS
+from kernelgrid.edges.planning import possible_probes
+from kernelgrid.plan.layout import CELLS, CODE, DAMAGED, EDGES, LOGS, PLANS, PROFILES, SPARES, TASKS
 from kernelgrid.plan.subset import result_files
 from kernelgrid.spec import Environment, Plan, digest, slug
 
@@ -23,13 +24,15 @@ def remember_config(files: Sequence[Path], plan_path: str) -> None:
 
 
 def stale_results(plan_path: str) -> list[Path]:
-    """Cell and task files of this plan's hardware that neither it nor another config's latest plan names."""
+    """Cells, probes and tasks of this plan's hardware that neither it nor another config's plan names."""
     current = Plan.read(plan_path)
     plans = [current, *map(Plan.read, _remembered_plans() - {plan_path})]
     named = {Path(path) for plan in plans for path in result_files(plan)}
+    if Path(EDGES).is_dir():
+        named.update(map(Path, possible_probes(each.cell for plan in plans for each in plan.cells)))
     # A file with a syntax error names no cells, and will name its old ones again once it is mended.
     broken = {slug(each.cell.case.kernel) for each in current.cells if each.status == "error"}
-    cells = (path for path in Path(CELLS).glob("*/*.parquet") if path.parent.name not in broken)
+    cells = (path for path in _cells_and_probes() if path.parent.name not in broken)
     unnamed = sorted({*cells, *Path(TASKS).glob("*.parquet")} - named)
     return [path for path in unnamed if _is_from(current.environment, path)]
 
@@ -39,9 +42,29 @@ def leftovers(stale: Sequence[Path], plan_path: str) -> Iterator[Path]:
     names = {path.stem for path in stale}
     for folder in (LOGS, PROFILES, SPARES):
         yield from (path for path in Path(folder).rglob("*.*") if path.name.partition(".")[0] in names)
+    yield from _unused_code(stale)
     yield from Path(DAMAGED).glob("*.parquet")
     current = {plan_path, *_remembered_plans()}
     yield from (path for path in Path(PLANS).glob("*.*") if str(path) not in current)
+
+
+def _cells_and_probes() -> Iterator[Path]:
+    return (path for folder in (CELLS, EDGES) for path in Path(folder).glob("*/*.parquet"))
+
+
+def _unused_code(stale: Sequence[Path]) -> list[Path]:
+    """Cells that compile to the same code share its file."""
+    from kernelgrid.store import StoreError, read_table  # as in `_is_from`
+
+    if not (files := set(Path(CODE).glob("*.*"))):
+        return []
+    for path in set(_cells_and_probes()).difference(stale):
+        try:
+            named = read_table(path)["code"].drop_null().to_pylist()
+        except (StoreError, KeyError):
+            return []  # Any file may be its code.
+        files.difference_update(map(Path, " ".join(named).split()))
+    return sorted(files)
 
 
 def _remembered_plans() -> set[str]:
