@@ -64,3 +64,9 @@ def test_a_job_that_parses_the_snakefile_again_gets_the_submitters_plan(study):
     assert run.ok, run.output
     outputs = re.search(r"SUBMITTER (\['results/cells/.*\])", run.output)[1]
     assert f"NODE False {outputs} 5" in run.output
+
+
+def test_a_run_that_cannot_be_saved_says_why_once(study):
+    run = study.run("save", "--config", "run=before")
+    assert not run.ok and run.output.count("holds no run to save") == 1, run.output
+    assert "Error in rule" not in run.output and "WorkflowError" not in run.output

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_VERDICT_RULES = ("all", "retry", "edges", "sanitize")
-_VERDICT_SCRIPTS = ("/verdict.py", "/edges.py", "/sanitize.py")
+# These print to the terminal, and say there why they fail.
+_VERDICT_RULES = ("all", "retry", "edges", "sanitize", "save", "render")
+_VERDICT_SCRIPTS = ("/verdict.py", "/edges.py", "/sanitize.py", "/save.py", "/render.py")
 _CELL_RULES = ("measure", "probe")
 _CHATTER = ("Select jobs to execute", "Touching output file", "Activating conda environment")
 _AFTER_THE_VERDICT = ("Shutting down", "Exiting because a job", "WorkflowError:\nAt least one job")
