@@ -134,7 +134,7 @@ rule report:
     """Write the page and the terminal's summary."""
     input:
         TABLES,
-        "report/figures/figures.json",
+        lambda wildcards: session.with_every_figure(workflow, "report/figures/figures.json"),
         stamp("plot"),
         profiles=profile_tables,
     output:

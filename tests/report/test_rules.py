@@ -38,3 +38,6 @@ def test_save_compare_export_and_snakemakes_own_report(study):
         page = archive.read("snakemake/report.html").decode()
     assert {"index.html", "accuracy.svg", "measurements.csv", "validation.csv"} <= names
     assert all(words in page for words in ("Figures", "Tables", "Further left is more accurate"))
+
+    (study.path / "report/figures/twice.accuracy.svg").unlink()
+    assert study.dry_run("all", "--config", "compare=before").jobs["plot"] == 1

@@ -21,7 +21,7 @@ from kernelgrid.plan.prune import remember_config
 from kernelgrid.plan.scheduling import speed_up_local_jobs, survive_sigterm
 from kernelgrid.plan.study import Study, load_study, plan_study, save_study
 from kernelgrid.plan.submissions import keep_cases_together, run_as_one_step
-from kernelgrid.plan.upkeep import drop_spare, failed_files
+from kernelgrid.plan.upkeep import drop_spare, failed_files, lost_a_figure
 
 # Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
@@ -102,6 +102,13 @@ def force_failed(workflow: Any, study: Study) -> list[str]:
         for file in files:
             drop_spare(file)
     return files
+
+
+def with_every_figure(workflow: Any, index: str) -> str:
+    """The figures' index, made again if one is gone: they are no outputs, so Snakemake cannot tell."""
+    if Path(index).exists() and lost_a_figure(Path(index)):
+        workflow.dag.forcefiles.add(index)
+    return index
 
 
 def _config_files(workflow: Any) -> list[Path]:

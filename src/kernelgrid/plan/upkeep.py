@@ -1,5 +1,6 @@
-"""Stored results that must be measured again: the damaged ones, and on request the failed ones."""
+"""Stored files that must be made again: the damaged or lost ones, and on request the failed ones."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -34,6 +35,14 @@ def _is_truncated(path: str) -> bool:
 
 def drop_spare(path: str | Path) -> None:
     Path(SPARES, Path(path).name).unlink(missing_ok=True)
+
+
+def lost_a_figure(index: Path) -> bool:
+    try:
+        figures = json.loads(index.read_text(encoding="utf-8"))["figures"]
+    except (OSError, ValueError):
+        return True
+    return not all(index.with_name(figure["file"]).exists() for figure in figures)
 
 
 def failed_files(plan: Plan) -> list[str]:
