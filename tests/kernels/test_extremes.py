@@ -99,3 +99,8 @@ def test_a_product_with_more_than_2_to_the_31_outputs(name, batch):
     out = torch.zeros(batch, *expected.shape[1:], dtype=torch.half, device=DEVICE)
     module(name).kernel(out, a, b, *mask, block=64)
     assert out.numel() > 2**31 and torch.equal(out[-8:], expected)
+
+
+def test_strides_that_a_file_ignores_are_an_error():
+    row = run_cell(bundled("where"), (5, 7), "float32", {"block": 128}, strides=(1, 5))
+    assert row["status"] == "error" and "ignores case.strides" in row["reason"]

@@ -9,9 +9,8 @@ from typing import Any
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction
 
+from kernelgrid.plan.layout import CODE
 from kernelgrid.spec import slug
-
-CODE_FOLDER = Path("results/code")
 
 
 @contextmanager
@@ -44,7 +43,7 @@ def watch_builds(code_format: str, report: Callable[..., None]) -> Iterator[None
 
 
 def _describe(kernel: Any, elapsed_s: float, code_format: str) -> dict[str, Any]:
-    code = CODE_FOLDER / f"{slug(kernel.name)}-{kernel.hash[:16]}.{code_format}"
+    code = Path(CODE) / f"{slug(kernel.name)}-{kernel.hash[:16]}.{code_format}"
     if code_format in kernel.asm and not code.exists():
         code.parent.mkdir(parents=True, exist_ok=True)
         code.write_text(kernel.asm[code_format], encoding="utf-8")

@@ -17,13 +17,13 @@ from kernelgrid.measure.copies import copies, with_the_faster_copy
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.failures import classify
 from kernelgrid.measure.flush import span_of
-from kernelgrid.measure.operator import Operator
+from kernelgrid.measure.operator import FileError, Operator
 from kernelgrid.measure.providers import baselines, work
 from kernelgrid.measure.sampling import host_times_us
 from kernelgrid.measure.tensors import Inputs, copy_of, map_tensors, tensors_in
 from kernelgrid.measure.timing import time_providers
 from kernelgrid.measure.trial import Trial, prepare_trial
-from kernelgrid.spec import Cell, digest, to_json
+from kernelgrid.spec import CaseSpec, Cell, digest, to_json
 
 # Takes fields of the kernel's row as soon as they are known, so that a crash loses none of them.
 Report = Callable[..., None]
@@ -100,6 +100,7 @@ def _check_and_time(
     for seed in range(cell.seed + len(session.trials), cell.seed + 2):
         enter("inputs()")
         inputs = draw(operator, seed)
+        _require_strides(cell.case, inputs)
         enter("the reference")
         session.trials.append(prepare_trial(operator, inputs))
     first, fresh = session.trials
@@ -118,6 +119,16 @@ def _check_and_time(
 
     enter("the check after timing")
     report(checks=checks + bench.check(fresh, "repeat", device.synchronize))
+
+
+def _require_strides(case: CaseSpec, inputs: Inputs) -> None:
+    """Otherwise a contiguous result would be labelled as a strided one."""
+    if (
+        case.strides
+        and 0 not in case.shape
+        and all(each.stride() != case.strides for each in tensors_in(inputs))
+    ):
+        raise FileError(f"the config asks for strides {case.strides}, and inputs() ignores case.strides")
 
 
 def _interpret(bench: Bench) -> list[dict[str, Any]]:
