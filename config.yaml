@@ -25,7 +25,7 @@ experiments:
     dtypes: &halves [float16, bfloat16]
     options: &both {distribution: [uniform, normal]}
     # A block is a number, a tile, or a mapping that sets further launch options with it.
-    blocks: &streaming [256, 2048, {block: 4096, num_warps: 8}]
+    blocks: &streaming [256, 2048, {block: 2048, num_warps: 8}]
   - kernel: sigmoid
     shapes: [[4096, 64, 160]]
     strides: [[20480, 1, 128], [47360, 1, 296], [10240, 160, 1]]
@@ -67,28 +67,39 @@ experiments:
     options: {broadcast: [none, row, column]}
     blocks: [256, 1024, {block: 4096, num_warps: 8}]
 
-  - kernel: batch_matmul  # the shape is A's
+  - &products
+    kernel: batch_matmul  # the shape is A's
     shapes: [[16, 4, 4], [64, 512, 64], [64, 16, 64, 64], [64, 16, 512, 64]]
-    dtypes: *floats
     options: {distribution: [near_one, integers]}
-    blocks: &tiles
-      - {block: [64, 64], num_stages: 2}
+    dtypes: [float16]
+    blocks: &half_tiles
+      - {block: [128, 128], num_warps: 8, num_stages: 4}
+      - {block: [256, 128], num_warps: 8, num_stages: 4}
+      - {block: [128, 64], num_stages: 1}
+  - <<: *products  # the same, with these keys replaced
+    dtypes: [float32]
+    blocks: &single_tiles
       - {block: [128, 64], num_stages: 2}
-      - {block: [64, 128], num_stages: 3}
-  - kernel: batch_matmul
+      - {block: [64, 64], num_stages: 1}
+      - {block: [128, 64], num_stages: 3}
+  - &narrow
+    <<: *products
     shapes: [[64, 16, 128, 64]]
-    dtypes: *floats
     options: {distribution: [near_one, integers], b_rows: 16}
-    blocks: *tiles
-  - kernel: batch_matmul
+  - {<<: *narrow, dtypes: [float32], blocks: *single_tiles}
+  - &signed
+    <<: *products
     shapes: [[64, 16, 512, 64], [2, 3, 19, 13]]
-    dtypes: *floats
-    blocks: *tiles
+    options: {distribution: normal}
+  - {<<: *signed, dtypes: [float32], blocks: *single_tiles}
   - kernel: batch_matmul  # against cuBLAS under TF32
     shapes: [[64, 16, 512, 64]]
     dtypes: [float32]
     options: {precision: tf32}
-    blocks: *tiles
+    blocks:
+      - {block: [64, 64], num_stages: 3}
+      - {block: [128, 64], num_warps: 8, num_stages: 3}
+      - {block: [128, 64], num_stages: 3}
 
   - kernel: block_sparse_matmul
     shapes: [[64, 16, 512, 64], [2, 150, 24]]
@@ -96,8 +107,8 @@ experiments:
     options: {block_size: 16, window: 4, summary: 1}
     blocks: &gathered
       - {block: [64, 64], num_stages: 1}
-      - {block: [64, 32], num_stages: 1}
       - {block: [64, 128], num_stages: 2}
+      - {block: [64, 32], num_stages: 1}
   - kernel: block_sparse_matmul  # when does splitting beat the dense product?
     name: crossover
     shapes: {product: [[16], [512, 1024, 2048, 4096], [64]]}
