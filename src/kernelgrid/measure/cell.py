@@ -148,7 +148,7 @@ def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[
     session.profiled |= cell.timing.timer == "cupti"
 
     spans = [span_of(each.body) for each in bench.buffers.values()]
-    if operator.file.takes_out:
+    if operator.file.takes_out and cell.timing.timer != "do_bench":  # which could count the allocation
         first = session.trials[0]
         layouts = output_layouts(first.inputs, [each.eager for each in first.expected[: first.returned]])
         # Its address moves a short kernel's time by 0.1 us. The allocator gives all providers the same.
@@ -157,9 +157,8 @@ def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[
         spans += map(span_of, tensors_in(calls["kernel"]()))
     restore = bench.restore if bench.writable else None
     rows, more = time_providers(device, calls, spans, cell.timing, restore, session.own_processes)
-    return [
-        row | {"host_us": host_us.get(row["provider"])} for row in with_the_faster_copy(rows)
-    ], notes + more
+    rows = [row | {"host_us": host_us.get(row["provider"])} for row in with_the_faster_copy(rows)]
+    return rows, notes + more
 
 
 def _allocate(layouts: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
