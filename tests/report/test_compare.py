@@ -112,7 +112,7 @@ def test_a_name_cannot_leave_the_folder(tmp_path, name):
 
 
 def test_a_run_saved_in_format_1_still_opens(tmp_path):
-    saved = load_run(ROOT / "tests/report/format_1")
+    saved = load_run(ROOT / "tests/formats/v1")
     now = load_run(write_run(tmp_path, [cell(time_us=11.0)]))
     assert compare_runs(saved, now, Comparison()).counts == {"slower": 1}
 

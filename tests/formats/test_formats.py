@@ -1,0 +1,55 @@
+"""Files that earlier releases wrote. Never regenerate a sample: add a folder for the new version."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from kernelgrid import schema
+from kernelgrid.analysis.run import load_run
+from kernelgrid.spec import FORMAT_VERSION, Cell
+from kernelgrid.store import StoreError, read_table
+from kernelgrid.tables.verdicts import judge
+
+HERE = Path(__file__).parent
+VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]
+SCHEMAS = {
+    "cell": schema.CELL,
+    "checks": schema.CELL,
+    "measurements": schema.MEASUREMENTS,
+    "validation": schema.VALIDATION,
+    "ceilings": schema.CEILINGS,
+    "launch": schema.LAUNCH,
+    "edges": schema.FINDINGS,
+    "profile": schema.OPERATORS,
+}
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_every_row_and_column_is_still_there(folder, name):
+    stored, opened = pq.read_table(folder / f"{name}.parquet"), read_table(folder / f"{name}.parquet")
+    assert len(opened) == len(stored) > 0
+    for field in stored.schema:
+        assert opened.schema.field(field.name).type == SCHEMAS[name].field(field.name).type
+
+
+def test_a_format_1_cell_keeps_its_identity_times_and_verdict():
+    rows = read_table(HERE / "v1/cell.parquet").to_pylist()
+    assert [(row["provider"], row["time_us"]) for row in rows[:2]] == [("kernel", 3.072), ("eager", 8.432)]
+    assert judge(rows[0]) == ("ok", "")
+    assert Cell.from_dict(json.loads(rows[0]["spec_json"])).key == rows[0]["cell"]
+
+
+def test_the_reference_run_opens():
+    run = load_run(HERE.parents[1] / "results/reference/h100")
+    assert set(run.validation["status"]) == {"ok"}
+    assert set(run.measurements["cell"]) == set(run.validation["cell"])
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    pq.write_table(pa.table({"format_version": [FORMAT_VERSION + 1]}), tmp_path / "next.parquet")
+    with pytest.raises(StoreError, match="upgrade"):
+        read_table(tmp_path / "next.parquet")

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+
+import pandas as pd
+
+from studies import ROOT
+
+REFERENCE = ROOT / "results/reference/h100"
+
+
+def output_of(script, *arguments):
+    command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
+
+
+def test_the_docs_show_the_table_that_the_reference_run_gives():
+    table = output_of("targets.py", REFERENCE)
+    assert table.count("\n") > 10
+    assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+
+
+def test_agreement_allows_2_percent_or_a_tenth_of_a_microsecond(tmp_path):
+    times = pd.read_parquet(REFERENCE / "measurements.parquet")
+    kernel_us = times.loc[times["provider"] == "kernel", "time_us"]
+    times.assign(time_us=times["time_us"] * 1.03).to_parquet(tmp_path / "measurements.parquet")
+    (tmp_path / "validation.parquet").write_bytes((REFERENCE / "validation.parquet").read_bytes())
+    [row] = [line for line in output_of("agreement.py", REFERENCE, tmp_path).splitlines() if "kernel" in line]
+    assert row.split()[1:3] == [str(len(kernel_us)), str((kernel_us < 0.1 / 0.03).sum())]
