@@ -6,7 +6,6 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - filelock==4.7.0
       - numpy==2.4.6
       - nvidia-ml-py==13.620.70
       - pandas==3.1.2

@@ -1,14 +1,12 @@
 """Reading and writing stored tables: whole or not at all, and always with a format version."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kernelgrid.atomic import replacing
 from kernelgrid.spec import FORMAT_VERSION
 
 
@@ -18,19 +16,6 @@ class StoreError(Exception):
 
 class DamagedFileError(StoreError):
     pass
-
-
-@contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` in one step, so no reader sees half a file."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        yield scratch
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.tunings import MARGIN, config_source
+from kernelgrid.atomic import replacing
 from kernelgrid.spec import FORMAT_VERSION
-from kernelgrid.store import replacing, write_csv
+from kernelgrid.store import write_csv
 
 _COLUMNS = [
     *("kernel", "case", "shape", "dtype", "strides", "options_json", "backward", "block", "tuning"),

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kernelgrid.atomic import replacing
 from kernelgrid.edges.planning import possible_probes
 from kernelgrid.plan.layout import CELLS, CODE, DAMAGED, EDGES, LOGS, PLANS, PROFILES, SPARES, TASKS
 from kernelgrid.plan.subset import result_files
@@ -17,10 +18,8 @@ def remember_config(files: Sequence[Path], plan_path: str) -> None:
     here = Path.cwd()
     names = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in files]
     names = list(dict.fromkeys(names))
-    _CONFIGS.mkdir(parents=True, exist_ok=True)
-    scratch = _CONFIGS / f"{digest(names)}.part"
-    scratch.write_text(json.dumps({"files": names, "plan": plan_path}), encoding="utf-8")
-    scratch.replace(scratch.with_suffix(".json"))
+    with replacing(_CONFIGS / f"{digest(names)}.json") as scratch:
+        scratch.write_text(json.dumps({"files": names, "plan": plan_path}), encoding="utf-8")
 
 
 def stale_results(plan_path: str) -> list[Path]:

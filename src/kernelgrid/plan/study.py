@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kernelgrid.atomic import replacing
 from kernelgrid.plan.config import Config, parse_config
 from kernelgrid.plan.document import describe, read_documents
 from kernelgrid.plan.environment import Software, choose_environment, visible_gpus
@@ -83,12 +83,10 @@ def keep(text: str, suffix: str) -> str:
     """Writes a file named by its content, in one step, since jobs of another run may be reading it."""
     content = text.encode()
     path = Path(PLANS, f"{hashlib.sha256(content).hexdigest()[:16]}.{suffix}")
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         if not path.is_file() or path.stat().st_size != len(content):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch.write_bytes(content)
-            scratch.replace(path)
+            with replacing(path) as scratch:
+                scratch.write_bytes(content)
     except OSError as error:
         raise ConfigError(f"cannot write the plan to {path.absolute()}: {error.strerror}") from error
     return str(path)

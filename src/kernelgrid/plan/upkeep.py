@@ -14,11 +14,16 @@ _MAGIC = b"PAR1"
 def set_aside_truncated(paths: Iterable[str]) -> list[str]:
     """Moves away the files that do not begin and end as Parquet does, and returns their paths."""
     truncated = [path for path in paths if _is_truncated(path)]
-    for path in map(Path, truncated):
+    set_aside(truncated)
+    return truncated
+
+
+def set_aside(paths: Iterable[str]) -> None:
+    """Moves damaged files away, so that their jobs run again."""
+    for path in map(Path, paths):
         Path(DAMAGED).mkdir(parents=True, exist_ok=True)
         drop_spare(path)
         path.replace(Path(DAMAGED, path.name))
-    return truncated
 
 
 def _is_truncated(path: str) -> bool:

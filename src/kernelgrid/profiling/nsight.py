@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from kernelgrid.store import replacing
+from kernelgrid.atomic import replacing
 
 _SECTIONS = (
     "SpeedOfLight",

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from kernelgrid.atomic import replacing
 from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.tensors import copy_of
 from kernelgrid.plan.layout import PROFILES
 from kernelgrid.profiling.operators import LABEL, operator_rows
 from kernelgrid.spec import Cell
-from kernelgrid.store import replacing
 
 WARMUP_STEPS, ACTIVE_STEPS = 3, 5
 

@@ -11,11 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from kernelgrid.analysis.findings import Findings
+from kernelgrid.atomic import replacing
 from kernelgrid.report.chart import Chart, provider_looks
 from kernelgrid.report.experiment_charts import launch_charts, sweep_charts
 from kernelgrid.report.kernel_charts import kernel_charts
 from kernelgrid.spec import FORMAT_VERSION, digest, digest_files
-from kernelgrid.store import StoreError, replacing
+from kernelgrid.store import StoreError
 
 # Each file ends with the digest of what it was drawn from. An index could not hold that: Snakemake deletes
 # figures.json before the job, and a run may be killed between two figures.

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from kernelgrid import schema
 from kernelgrid.plan.layout import DAMAGED, SPARES
-from kernelgrid.plan.upkeep import drop_spare
+from kernelgrid.plan.upkeep import set_aside
 from kernelgrid.spec import Plan
 from kernelgrid.store import DamagedFileError, StoreError, read_table, write_csv, write_table
 
@@ -43,11 +43,8 @@ def _gather(paths: list[str], columns: pa.Schema) -> pa.Table:
         if len(tables) == _BATCH:  # thousands of tiny tables take far more memory than their rows
             batches.append(pa.concat_tables(tables).combine_chunks())
             tables = []
-    for path in damaged:
-        Path(DAMAGED).mkdir(parents=True, exist_ok=True)
-        Path(path).replace(Path(DAMAGED, Path(path).name))
-        drop_spare(path)
     if damaged:
+        set_aside(damaged)
         raise StoreError(f"damaged, and moved to {DAMAGED}/; run again to measure them: {', '.join(damaged)}")
     return pa.concat_tables(batches + tables, promote_options="permissive").combine_chunks()
 
