@@ -25,7 +25,7 @@ experiments:
     dtypes: &halves [float16, bfloat16]
     options: &both {distribution: [uniform, normal]}
     # A block is a number, a tile, or a mapping that sets further launch options with it.
-    blocks: &streaming [256, 2048, {block: 2048, num_warps: 8}]
+    blocks: &streaming [1024, 2048, {block: 2048, num_warps: 8}]
   - kernel: sigmoid
     shapes: [[4096, 64, 160]]
     strides: [[20480, 1, 128], [47360, 1, 296], [10240, 160, 1]]
@@ -41,7 +41,7 @@ experiments:
   - kernel: silu_and_mul
     shapes: &layers {product: [[1, 32, 64, 128, 256, 512, 1024, 4096, 8192], [1024, 4096, 8192]]}
     dtypes: *halves
-    blocks: &gated [256, 1024, {block: 2048, num_warps: 8}]
+    blocks: &gated [512, 1024, {block: 1024, num_warps: 8}]
   - kernel: silu_and_mul
     shapes: &ragged [[3, 34], [2, 6840]]
     dtypes: *halves

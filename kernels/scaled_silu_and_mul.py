@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk
+from kernelgrid.parts.strided import block_indices, offsets, walk, within
 
 # The scale is the input's maximum times `scale_factor`. At 1 nothing overflows.
 OPTIONS = {"distribution": "normal", "scale_factor": 1.0}
@@ -64,13 +64,14 @@ def _scaled_silu_and_mul(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
+    inside = within(index, length)
     source = offsets(index, SIZES, X_STRIDES)
     divisor = tl.load(scale)
-    result = load_gated(gate + source, up + source, index < length) / divisor
+    result = load_gated(gate + source, up + source, inside) / divisor
     result = tl.clamp(result, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
     if out.dtype.element_ty == tl.uint8:
         result = _encode_e4m3(result)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, index < length)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
 @cache
@@ -82,6 +83,7 @@ def _converts_to_fp8(device: torch.device) -> bool:
 def kernel(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, **launch: Any) -> None:
     gate, up = halves(x)
     target = out if _converts_to_fp8(out.device) else out.view(torch.uint8)
+    path = walk(out, gate, block=block)
     _scaled_silu_and_mul[(triton.cdiv(out.numel(), block),)](
-        target, gate, up, scale, *walk(out, gate), torch.finfo(out.dtype).max, block, **launch
+        target, gate, up, scale, *path, torch.finfo(out.dtype).max, block, **launch
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk
+from kernelgrid.parts.strided import block_indices, offsets, walk, within
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -39,9 +39,10 @@ def _sigmoid(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
-    values = tl.load(x + offsets(index, SIZES, X_STRIDES), index < length)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), tl.sigmoid(values.to(tl.float32)), index < length)
+    inside = within(index, length)
+    values = tl.load(x + offsets(index, SIZES, X_STRIDES), inside)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), tl.sigmoid(values.to(tl.float32)), inside)
 
 
 def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
-    _sigmoid[(triton.cdiv(out.numel(), block),)](out, x, *walk(out, x), block, **launch)
+    _sigmoid[(triton.cdiv(out.numel(), block),)](out, x, *walk(out, x, block=block), block, **launch)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk
+from kernelgrid.parts.strided import block_indices, offsets, walk, within
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -43,21 +43,26 @@ def _silu_and_mul(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
+    inside = within(index, length)
     source = offsets(index, SIZES, X_STRIDES)
-    result = load_gated(gate + source, up + source, index < length)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, index < length)
+    result = load_gated(gate + source, up + source, inside)
+    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
 def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
     gate, up = halves(x)
-    _silu_and_mul[(triton.cdiv(out.numel(), block),)](out, gate, up, *walk(out, gate), block, **launch)
+    path = walk(out, gate, block=block)
+    _silu_and_mul[(triton.cdiv(out.numel(), block),)](out, gate, up, *path, block, **launch)
 
 
 def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
     try:
-        from liger_kernel.ops.swiglu import swiglu_forward
+        from liger_kernel.ops import swiglu
     except ImportError:
         return {}
     # Liger wants two contiguous tensors. It gets them for free, outside the timing.
     gate, up = (half.contiguous() for half in halves(x))
-    return {"liger": lambda _: swiglu_forward(gate, up)}
+    found: dict[str, Callable[..., Any]] = {"liger": lambda _: swiglu.swiglu_forward(gate, up)}
+    if hasattr(swiglu, "swiglu_fused_gate_up_forward"):  # recent releases also take x whole
+        found["liger_fused"] = swiglu.swiglu_fused_gate_up_forward
+    return found

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from cells import DEVICE, bundled, device, kernel_file, make_cell
-from kernelgrid.measure import providers, timing
+from kernelgrid.measure import timing
 from kernelgrid.measure.cell import Session, measure_cell, measure_host_times
+from kernelgrid.measure.compiler import compiled
+from kernelgrid.measure.copies import copies
 from kernelgrid.measure.device import Interpreter
 from kernelgrid.measure.timers import Timer
+from kernelgrid.worker.ahead import compile_case, load_for_checks, load_for_host_times
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the real timers are tested instead")
 
@@ -31,7 +35,7 @@ def session(monkeypatch):
     monkeypatch.setattr(timing, "TIMERS", {"cupti": Canned})
     monkeypatch.setattr(timing, "Flush", lambda *args, **kwargs: None)
     real = torch.compile
-    monkeypatch.setattr(providers.torch, "compile", lambda function, **_: real(function, backend="eager"))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
     return Session(Timed("cpu"))
 
 
@@ -70,3 +74,28 @@ def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
     row = measured(measure_cell, session, make_cell(kernel_file(tmp_path, source), (8,)))
     assert row["outcome"] == "measured"
     assert row["notes"] == "broken was not timed: ZeroDivisionError: division by zero"
+
+
+@pytest.mark.parametrize(
+    ("load", "step"),
+    [
+        (load_for_checks, measure_cell),
+        (load_for_host_times, measure_host_times),
+        (lambda session, cell, report: compile_case(session, [cell], report), measure_host_times),
+    ],
+)
+def test_a_case_that_was_loaded_is_not_compiled_again(session, load, step):
+    cell = make_cell(bundled("block_sparse_matmul"), (1, 48, 16), "float16", {"block": 32})
+    compiled.cache_clear()
+    before = counters["stats"]["unique_graphs"]
+    assert measured(load, session, cell) == {}
+    assert counters["stats"]["unique_graphs"] == before + 1
+    row = measured(step, session, cell)
+    assert "compile" in (row.get("host_us") or [each["provider"] for each in row["times"]])
+    assert counters["stats"]["unique_graphs"] == before + 1
+
+
+def test_the_copy_reads_the_kernels_own_input_if_that_is_large_enough():
+    x, cpu = torch.arange(64, dtype=torch.int32), torch.device("cpu")
+    assert torch.equal(copies(256, (torch.ones(1), x), cpu)["copy"](), x[:32])
+    assert copies(1024, (x,), cpu)["copy"]().nbytes == 512

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
 
-from cells import bundled, device, run_cell
+from cells import bundled, device, kernel_file, make_cell, run_cell
 from kernelgrid.measure import timers
+from kernelgrid.measure.cell import Session, measure_cell
+from kernelgrid.measure.compiler import compiled, tune, tuning_postponed
 from kernelgrid.measure.flush import span_of
+from kernelgrid.measure.kernel_file import load
 from kernelgrid.measure.timing import time_providers
 from kernelgrid.spec import Timing
 
@@ -127,3 +131,52 @@ def test_a_product_that_throttles_the_clock_is_flagged():
     if row["sm_clock_mhz"] >= device().properties.clock_rate / 1000:
         pytest.skip("this GPU held its clock")
     assert "throttled" in row["flags"]
+
+
+ADDRESSES = """
+import torch
+seen, kept = [], []
+def inputs(case): return (torch.randn(case.shape, device=case.device),)
+def reference(x): return x * 2
+def kernel(out, x, *, keep):
+    torch.mul(x, 2, out=out)
+    if torch.autograd.profiler._is_profiler_enabled:
+        seen.append((x.data_ptr(), out.data_ptr()))
+    kept.extend([x] * keep)
+"""
+
+
+def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path):
+    session, path = Session(device(), baselines=False), kernel_file(tmp_path, ADDRESSES)
+    seen = load(str(path)).module.seen
+
+    def addresses(size, keep=False):
+        seen.clear()
+        measure_cell(session, make_cell(path, (size,), tuning={"keep": keep}), lambda **_: None)
+        return set(seen)
+
+    first = {size: addresses(size) for size in (1000, 3 << 20)}
+    assert all(len(each) == 1 for each in first.values())
+    for size in (77, 5 << 20, 40 << 20):
+        addresses(size)
+    assert {size: addresses(size) for size in first} == first
+
+    [(kept, _)] = addresses(3 << 20, keep=True)
+    [(x, out)] = addresses(3 << 20)
+    [(first_x, first_out)] = first[3 << 20]
+    assert x != kept and out - x == first_out - first_x
+
+
+def test_the_compile_baseline_runs_its_faster_variant():
+    x = torch.randn(8192, 4096, dtype=torch.float16, device="cuda")
+    call, variants_us = partial(compiled(torch.sigmoid, "variants"), x), []
+
+    def time_us(variant):
+        variants_us.append(timed(variant)["time_us"])
+        return variants_us[-1]
+
+    with tuning_postponed():
+        call()
+    tune(call, time_us)
+    assert max(variants_us) > 1.1 * min(variants_us)
+    assert timed(call)["time_us"] == pytest.approx(min(variants_us), rel=0.03)

@@ -1,11 +1,13 @@
 """The guarded memory that one cell runs in, and the check of one call."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from kernelgrid.measure.accuracy import compare
+from kernelgrid.measure.arena import Home
 from kernelgrid.measure.guards import GuardAllocations, Guarded
 from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.tensors import Inputs, bits, map_tensors, storage_bytes, tensors_in
@@ -34,8 +36,8 @@ def output_layouts(inputs: Inputs, results: list[torch.Tensor]) -> list[torch.Te
 class Bench:
     """The checks and the timing use the same tensors and addresses, to expose a kernel that remembers."""
 
-    def __init__(self, operator: Operator, tuning: dict[str, Any]) -> None:
-        self.operator, self.tuning = operator, tuning
+    def __init__(self, operator: Operator, tuning: dict[str, Any], home: Home = nullcontext) -> None:
+        self.operator, self.tuning, self.home = operator, tuning, home
         self.buffers: dict[Any, Guarded] = {}
         self.allocated: list[Guarded] = []
         self.originals: dict[Guarded, torch.Tensor] = {}
@@ -86,7 +88,8 @@ class Bench:
 
     def _buffer(self, key: Any, name: str, size: int, device: torch.device) -> Guarded:
         if key not in self.buffers or len(self.buffers[key].body) != size:
-            self.buffers[key] = Guarded(name, size, device)
+            with self.home():
+                self.buffers[key] = Guarded(name, size, device)
         return self.buffers[key]
 
     def _load_inputs(self, inputs: Inputs, band: int) -> None:

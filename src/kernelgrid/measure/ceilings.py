@@ -7,7 +7,7 @@ import torch
 
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.kernel_file import TorchState
-from kernelgrid.measure.timing import time_providers
+from kernelgrid.measure.timing import time_alone
 from kernelgrid.spec import Timing
 
 _COPY_BYTES = 1 << 30  # far beyond any L2
@@ -17,8 +17,7 @@ _SIDE = 4096  # enough tiles to fill the largest GPU, and short enough not to th
 def measure_ceilings(device: Device) -> list[dict[str, Any]]:
     def seconds(call: Any) -> float:
         call()
-        rows, _ = time_providers(device, {"ceiling": call}, [], Timing())
-        return rows[0]["time_us"] / 1e6
+        return time_alone(device, call, [], Timing()) / 1e6
 
     source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=device.type).random_()
     copy_s = seconds(partial(torch.empty_like(source).copy_, source))

@@ -4,15 +4,17 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from kernelgrid.measure import interpreter, kernel_file
+from kernelgrid.measure.arena import Arena
 from kernelgrid.measure.bench import Bench, StrayWrite, output_layouts
 from kernelgrid.measure.builds import watch_builds
+from kernelgrid.measure.compiler import tune
 from kernelgrid.measure.copies import copies, with_the_faster_copy
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.failures import classify
@@ -21,7 +23,7 @@ from kernelgrid.measure.operator import FileError, Operator
 from kernelgrid.measure.providers import baselines, work
 from kernelgrid.measure.sampling import host_times_us
 from kernelgrid.measure.tensors import Inputs, copy_of, map_tensors, tensors_in
-from kernelgrid.measure.timing import time_providers
+from kernelgrid.measure.timing import time_alone, time_providers
 from kernelgrid.measure.trial import Trial, prepare_trial
 from kernelgrid.spec import CaseSpec, Cell, digest, to_json
 
@@ -42,11 +44,15 @@ class Session:
     trials: list[Trial] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)
 
+    @cached_property
+    def arena(self) -> Arena:
+        return Arena(self.device)
+
     def turn_to(self, cell: Cell) -> None:
         """The cells of one case share their inputs and truth; only the latest case is kept."""
         if self.case_key != (key := digest([cell.case, cell.source.digest, cell.seed])):
             self.case_key, self.trials, self.host_us = key, [], {}
-            if self.device.reserved_bytes() > 2 << 30:
+            if self.device.reserved_bytes() > 3 << 30:
                 self.device.release_memory()
 
 
@@ -62,6 +68,7 @@ def draw(operator: Operator, seed: int) -> Inputs:
 
 def measure_cell(session: Session, cell: Cell, report: Report) -> None:
     """Reports the kernel row's fields, with each provider's row under `times`."""
+    session.arena.reset()
     attempt(_check_and_time, session, cell, report)
 
 
@@ -96,6 +103,28 @@ def _check_and_time(
     session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None], report: Report
 ) -> None:
     device = session.device
+    first, fresh = trials_of(session, cell, operator, enter)
+
+    enter("the first check")
+    results = [each.eager for each in first.expected[: first.returned or None]]
+    held = sum(each.untyped_storage().nbytes() for each in tensors_in(first.inputs) + results)
+    bench = Bench(operator, cell.tuning, session.arena.home_for(held))
+    with watch_builds(device.code_format, report):
+        checks = bench.check(first, "first", device.synchronize)
+    report(checks=checks)
+
+    enter("timing")
+    amount = work(operator, bench.inputs, results)
+    rows, notes = _time(session, cell, bench, amount["bytes"]) if device.timers else (_interpret(bench), [])
+    report(times=[row | amount for row in rows], notes="; ".join(notes))
+    bench.check_bands()
+
+    enter("the check after timing")
+    report(checks=checks + bench.check(fresh, "repeat", device.synchronize))
+
+
+def trials_of(session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None]) -> list[Trial]:
+    """The values for the first check, and fresh ones for the check after timing."""
     session.turn_to(cell)
     for seed in range(cell.seed + len(session.trials), cell.seed + 2):
         enter("inputs()")
@@ -103,22 +132,7 @@ def _check_and_time(
         _require_strides(cell.case, inputs)
         enter("the reference")
         session.trials.append(prepare_trial(operator, inputs))
-    first, fresh = session.trials
-
-    enter("the first check")
-    bench = Bench(operator, cell.tuning)
-    with watch_builds(device.code_format, report):
-        checks = bench.check(first, "first", device.synchronize)
-    report(checks=checks)
-
-    enter("timing")
-    amount = work(operator, bench.inputs, [each.eager for each in first.expected[: first.returned or None]])
-    rows, notes = _time(session, cell, bench, amount["bytes"]) if device.timers else (_interpret(bench), [])
-    report(times=[row | amount for row in rows], notes="; ".join(notes))
-    bench.check_bands()
-
-    enter("the check after timing")
-    report(checks=checks + bench.check(fresh, "repeat", device.synchronize))
+    return session.trials
 
 
 def _require_strides(case: CaseSpec, inputs: Inputs) -> None:
@@ -140,9 +154,10 @@ def _interpret(bench: Bench) -> list[dict[str, Any]]:
 
 
 def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[dict[str, Any]], list[str]]:
-    operator, device = bench.operator, session.device
-    others, notes = baselines(operator, session.case_key, bench.inputs) if session.baselines else ({}, [])
-    calls = {"kernel": partial(bench.kernel, *bench.inputs)} | others | copies(moved, operator.case.device)
+    operator, device, inputs, home = bench.operator, session.device, bench.inputs, bench.home
+    others, notes = baselines(operator, session.case_key, inputs, home) if session.baselines else ({}, [])
+    calls = {"kernel": partial(bench.kernel, *inputs)} | others
+    calls |= copies(moved, inputs, operator.case.device, home)
     calls["kernel"]()
     host_us = {} if session.profiled else host_times_us(device, calls, bench.restore)
     session.profiled |= cell.timing.timer == "cupti"
@@ -153,10 +168,15 @@ def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[
         layouts = output_layouts(first.inputs, [each.eager for each in first.expected[: first.returned]])
         # Its address moves a short kernel's time by 0.1 us. The allocator gives all providers the same.
         allocate = partial(_allocate, layouts, operator.case.device)
-        calls["kernel"] = lambda: operator.kernel(cell.tuning, allocate())(*bench.inputs)
-        spans += map(span_of, tensors_in(calls["kernel"]()))
+        calls["kernel"] = lambda: operator.kernel(cell.tuning, allocate())(*inputs)
+        with home():
+            spans += map(span_of, tensors_in(calls["kernel"]()))
     restore = bench.restore if bench.writable else None
-    rows, more = time_providers(device, calls, spans, cell.timing, restore, session.own_processes)
+    if "compile" in calls:
+        # Inductor binds each variant to the default stream, where no graph can capture it.
+        timing = replace(cell.timing, timer=cell.timing.timer.replace("cuda_graph", "do_bench"), budget_s=0)
+        tune(calls["compile"], partial(time_alone, device, spans=spans, timing=timing))
+    rows, more = time_providers(device, calls, spans, cell.timing, restore, session.own_processes, home)
     rows = [row | {"host_us": host_us.get(row["provider"])} for row in with_the_faster_copy(rows)]
     return rows, notes + more
 
@@ -192,6 +212,7 @@ def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
         calls = {"kernel": kernel}
         if not session.host_us:  # the baselines do not depend on the tuning
             calls |= baselines(operator, session.case_key, inputs)[0]
-            calls["copy"] = copies(work(operator, inputs, results)["bytes"], operator.case.device)["copy"]
+            moved = work(operator, inputs, results)["bytes"]
+            calls["copy"] = copies(moved, inputs, operator.case.device)["copy"]
         session.host_us |= host_times_us(session.device, calls, restore)
         report(host_us=session.host_us)

@@ -1,11 +1,14 @@
 """The practical floor: a copy of as many bytes as the case moves."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from kernelgrid.measure.arena import Home
+from kernelgrid.measure.tensors import Inputs, storage_bytes, tensors_in
 from kernelgrid.measure.timers import Call
 
 _BLOCK = 1024  # 16 bytes for each thread of 8 warps
@@ -19,10 +22,16 @@ def kernelgrid_copy(target: tl.tensor, source: tl.tensor, words: tl.tensor, BLOC
     tl.store(target + index, tl.load(source + index, index < words), index < words)
 
 
-def copies(moved: int, device: torch.device) -> dict[str, Call]:
+def copies(moved: int, inputs: Inputs, device: torch.device, home: Home = nullcontext) -> dict[str, Call]:
     """Two ways, because at some sizes the driver's own copy takes 3 us longer than a plain kernel."""
     words = max(moved // 128, 1) * 16  # a multiple of 16 lets Triton use wide accesses
-    source = torch.empty(words, dtype=torch.int32, device=device).random_()
+    # Where it can, it reads the very pages that the kernel reads.
+    memories = [storage_bytes(each) for each in tensors_in(inputs) if each.device.type == device.type]
+    if roomy := [each for each in memories if len(each) >= 4 * words]:
+        source = roomy[0][: 4 * words].view(torch.int32)
+    else:
+        with home():
+            source = torch.empty(words, dtype=torch.int32, device=device).random_()
     grid = (triton.cdiv(words, _BLOCK),)
     calls: dict[str, Call] = {
         "copy": source.clone,

@@ -21,6 +21,7 @@ class Device:
     timers: tuple[str, ...] = ("do_bench",)  # from the best to the last resort
     code_format = ""  # the key of a compiled Triton kernel's `asm` that people read
     pins_l2_lines = False  # whether a load's eviction hint can outlast the L2 flush
+    has_pools = False  # whether torch can set memory aside in a MemPool
 
     def __init__(self, type: str) -> None:
         self.type = type
@@ -97,6 +98,7 @@ class Rocm(Device):
 class Cuda(Device):
     timers = ("cupti", "cuda_graph", "do_bench")
     code_format = "ptx"
+    has_pools = True
     # NVML's clock event reasons: power cap, hardware slowdown, both thermal limits, power brake.
     _THROTTLING = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
 
@@ -104,13 +106,21 @@ class Cuda(Device):
         super().__init__(type)
         self.pins_l2_lines = self.properties.major >= 8
 
+    @cached_property
+    def _nvml_handle(self) -> Any:
+        import pynvml
+
+        pynvml.nvmlInit()
+        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.identity()}")
+
     def _ask_nvml(self, query: str, *arguments: Any, default: Any) -> Any:
         import pynvml
 
         try:
-            pynvml.nvmlInit()
             if query.startswith("Device"):
-                arguments = (pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.identity()}"), *arguments)
+                arguments = (self._nvml_handle, *arguments)
+            else:
+                pynvml.nvmlInit()
             return getattr(pynvml, f"nvml{query}")(*arguments)
         except pynvml.NVMLError:  # containers and MIG slices refuse some queries
             return default

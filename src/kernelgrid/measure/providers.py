@@ -1,14 +1,14 @@
 """What a kernel is timed against, and how much work the case is."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._inductor.config
 
 from kernelgrid.measure import copies
+from kernelgrid.measure.arena import Home
+from kernelgrid.measure.compiler import compiled, tuning_postponed
 from kernelgrid.measure.failures import describe
 from kernelgrid.measure.operator import FileError, Operator
 from kernelgrid.measure.tensors import Inputs, distinct_bytes, tensors_in
@@ -34,28 +34,19 @@ def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dic
     }
 
 
-@lru_cache(maxsize=1)
-def compiled(reference: Callable[..., Any], case_key: str, backend: Any) -> Callable[..., Any]:
-    """Compiled for this case alone. Without the reset, the ninth shape would silently run in eager."""
-    torch._dynamo.reset()
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
-    torch._inductor.config.compile_threads = 1  # a pool would take cores that --cores has not granted
-    return torch.compile(reference, dynamic=False, backend=backend)
-
-
 def baselines(
-    operator: Operator, case_key: str, inputs: Inputs, backend: Any = "inductor"
+    operator: Operator, case_key: str, inputs: Inputs, home: Home = nullcontext
 ) -> tuple[dict[str, Call], list[str]]:
     """Each baseline that runs, warmed up, and a note on each that does not."""
     functions = {
         "eager": operator.reference,
-        "compile": operator.as_called(compiled(operator.file.module.reference, case_key, backend)),
+        "compile": operator.as_called(compiled(operator.file.module.reference, case_key)),
     }
     notes = []
     try:
-        peers = operator.file.optional("peers", lambda *_: {})(
-            *inputs[: len(inputs) - operator.case.backward]
-        )
+        with home():
+            forward_inputs = inputs[: len(inputs) - operator.case.backward]
+            peers = operator.file.optional("peers", lambda *_: {})(*forward_inputs)
     except Exception as error:
         peers = {}
         notes.append(f"peers() raised {describe(error)}")
@@ -66,7 +57,8 @@ def baselines(
     calls: dict[str, Call] = {}
     for name, function in functions.items():
         try:
-            function(*inputs)
+            with tuning_postponed() if name == "compile" else nullcontext():
+                function(*inputs)
             calls[name] = partial(function, *inputs)
         except Exception as error:
             notes.append(f"{name} was not timed: {describe(error)}")

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import triton.testing
 
+from kernelgrid.measure.arena import Home
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.flush import Flush, kernelgrid_flush, kernelgrid_unpin
 
@@ -37,6 +39,7 @@ class Timer:
     calls: dict[str, Call]
     flush: Flush
     restore: Call | None = None  # undoes what in-place calls did to their inputs
+    home: Home = nullcontext  # for what the calls allocate; graphs and do_bench manage their own memory
 
     def sample(self, schedule: list[tuple[str, int]]) -> Samples:
         """Runs each (provider, count) in order, and returns microseconds per call."""
@@ -77,11 +80,12 @@ class Cupti(Timer):
         except (RuntimeError, AssertionError) as error:
             raise TimerFailed(f"the profiler does not start: {error}") from error
         try:
-            for _, call in steps:
-                self.flush()
-                fence()
-                call()
-                fence()
+            with self.home():
+                for _, call in steps:
+                    self.flush()
+                    fence()
+                    call()
+                    fence()
         finally:
             profiler.__exit__(None, None, None)
         return [owner for owner, _ in steps], device_activities(profiler)

@@ -1,8 +1,10 @@
 """A cell's providers, timed in turn, as rows of `schema.TIMES`."""
 
 import statistics
+from contextlib import nullcontext
 from typing import Any
 
+from kernelgrid.measure.arena import Home
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.flush import Flush, Span
 from kernelgrid.measure.sampling import is_tight, median_interval, sample_until_tight
@@ -17,6 +19,7 @@ def time_providers(
     timing: Timing,
     restore: Call | None = None,
     own_processes: int = 1,
+    home: Home = nullcontext,
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """One row per provider, and notes. `spans` is the memory that the calls read and write."""
     flush = Flush(device, spans, cold=timing.cache == "cold")
@@ -24,7 +27,7 @@ def time_providers(
     first = device.timers.index(timing.timer) if timing.timer in device.timers else 0
     for timer in device.timers[first:]:
         try:
-            samples, readings = sample_until_tight(TIMERS[timer](device, calls, flush, restore), timing)
+            samples, readings = sample_until_tight(TIMERS[timer](device, calls, flush, restore, home), timing)
             break
         except TimerFailed as failure:
             notes.append(f"{timer} failed: {failure}")
@@ -58,3 +61,7 @@ def time_providers(
             }
         )
     return rows, notes
+
+
+def time_alone(device: Device, call: Call, spans: list[Span], timing: Timing) -> float:
+    return time_providers(device, {"alone": call}, spans, timing)[0][0]["time_us"]

@@ -1,8 +1,12 @@
 """The gated activation: SiLU of each row's first half, times its second half."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -17,4 +21,6 @@ def load_gated(gates: tl.tensor, ups: tl.tensor, inside: tl.tensor) -> tl.tensor
     # Each input is read once. Evicting it first lets the output stay in the L2, for whoever reads it next.
     gate = tl.load(gates, inside, eviction_policy="evict_first").to(tl.float32)
     up = tl.load(ups, inside, eviction_policy="evict_first").to(tl.float32)
-    return gate * tl.sigmoid(gate) * up
+    # The sigmoid is this squared. A division takes several more instructions, which fp8 outputs would feel.
+    root = tl.rsqrt(1 + tl.exp2(gate * -_LOG2_E))
+    return gate * root * root * up

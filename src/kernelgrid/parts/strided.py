@@ -17,16 +17,17 @@ import triton.language as tl
 _INT32_REACH = 2**31 - 2**21
 
 
-def walk(out: torch.Tensor, *inputs: torch.Tensor) -> tuple[Any, ...]:
+def walk(out: torch.Tensor, *inputs: torch.Tensor, block: int) -> tuple[Any, ...]:
     """A kernel's arguments `length, WIDE, SIZES`, then each tensor's strides. All must have one shape.
 
     Dimensions come innermost first. SIZES leaves out the outermost, so that it can vary without recompiling.
+    `length` is None if every block is full.
     """
-    return _walk(out.shape, (out.stride(), *(each.stride() for each in inputs)))
+    return _walk(out.shape, (out.stride(), *(each.stride() for each in inputs)), block)
 
 
 @lru_cache(maxsize=256)
-def _walk(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> tuple[Any, ...]:
+def _walk(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], block: int) -> tuple[Any, ...]:
     merged: list[tuple[int, tuple[int, ...]]] = []
     for steps, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
         if merged and steps == tuple(merged[-1][0] * step for step in merged[-1][1]):
@@ -34,8 +35,9 @@ def _walk(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> tuple
         elif size > 1:
             merged.append((size, steps))
     sizes, steps_per_dimension = zip(*merged or [(1, (1,) * len(strides))], strict=True)
-    wide = max(math.prod(shape), *(reach(shape, each) for each in strides)) > _INT32_REACH
-    return math.prod(shape), wide, sizes[:-1], *zip(*steps_per_dimension, strict=True)
+    length = math.prod(shape)
+    wide = max(length, *(reach(shape, each) for each in strides)) > _INT32_REACH
+    return length if length % block else None, wide, sizes[:-1], *zip(*steps_per_dimension, strict=True)
 
 
 def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -56,6 +58,15 @@ def widened(index: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def block_indices(BLOCK: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     return widened(tl.program_id(0), WIDE) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    # The compiler drops a mask that is always true, which a 2 us kernel notices.
+    if length is None:
+        return tl.full(index.shape, 1, tl.int1)
+    else:
+        return index < length
 
 
 @triton.jit

@@ -40,3 +40,8 @@ def speed_up_local_jobs(scheduler: Any) -> None:
     if scheduler.workflow.scheduling_settings.scheduler == "greedy":
         queue = sorted(scheduler.workflow.dag.ready_jobs, key=lambda job: job.priority)
         scheduler.__class__ = Shortlisting
+
+
+def queue_a_second_job(scheduler: Any) -> None:
+    """Snakemake takes as long to start a job as a short cell takes. The next one now waits at the worker."""
+    scheduler.resources["gpu"] *= 2

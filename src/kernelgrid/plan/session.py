@@ -18,7 +18,7 @@ from kernelgrid.plan.errors import ConfigError
 from kernelgrid.plan.layout import COMPILED
 from kernelgrid.plan.progress import ProgressFilter
 from kernelgrid.plan.prune import remember_config
-from kernelgrid.plan.scheduling import speed_up_local_jobs, survive_sigterm
+from kernelgrid.plan.scheduling import queue_a_second_job, speed_up_local_jobs, survive_sigterm
 from kernelgrid.plan.study import Study, load_study, plan_study, save_study
 from kernelgrid.plan.submissions import keep_cases_together, run_as_one_step
 from kernelgrid.plan.upkeep import drop_spare, failed_files, lost_a_figure
@@ -27,7 +27,9 @@ from kernelgrid.plan.upkeep import drop_spare, failed_files, lost_a_figure
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
 _HANDOVER = "planned_study"
 # Each compiling process takes some seconds to start, and holds a GPU context and one case's tensors.
-_WORTH_COMPILING, _MOST_COMPILERS = 30, 16
+_MANY_JOBS, _MOST_COMPILERS = 30, 16
+# A worker serves these one at a time, however many have been started.
+_SERVED_IN_TURN = frozenset({"measure", "compile", "ceilings", "launch"})
 
 
 def open_study(workflow: Any, home: Path) -> Study:
@@ -70,7 +72,11 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
         return
     os.environ["KERNELGRID_RUN"] = str(os.getpid())
     speed_up_local_jobs(workflow.scheduler)
-    measures = any(job.resources.get("gpu") for job in workflow.dag.needrun_jobs())
+    measures = [job.rule.name for job in workflow.dag.needrun_jobs() if job.resources.get("gpu")]
+    if _cores(workflow) >= 2 * study.gpus:
+        os.environ["KERNELGRID_SPARE_CORES"] = "1"
+        if len(measures) >= _MANY_JOBS and _SERVED_IN_TURN.issuperset(measures):
+            queue_a_second_job(workflow.scheduler)
     if measures and study.config.gpu and study.plan.environment.device != "cpu":
         software, device = _software(workflow, home), study.config.device
         if study.config.gpu not in (gpus := visible_gpus(software, device)):
@@ -84,10 +90,10 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
 
 def compile_ahead(workflow: Any, study: Study) -> list[str]:
     """The output of rule `compile`, if there are cores to spare and enough to compile."""
-    if not workflow.local_exec or (cores := workflow.global_resources["_cores"].value or 1) == 1:
+    if not workflow.local_exec or (cores := _cores(workflow)) == 1:
         return []
     missing = sum(not Path(path).exists() for path in study.outputs)
-    if missing < _WORTH_COMPILING or study.plan.environment.device == "cpu":
+    if missing < _MANY_JOBS or study.plan.environment.device == "cpu":
         return []
     marker = f"{COMPILED}{min(cores, _MOST_COMPILERS)}"
     workflow.dag.forcefiles.add(marker)  # an earlier run's marker says nothing about today's cells
@@ -109,6 +115,10 @@ def with_every_figure(workflow: Any, index: str) -> str:
     if Path(index).exists() and lost_a_figure(Path(index)):
         workflow.dag.forcefiles.add(index)
     return index
+
+
+def _cores(workflow: Any) -> int:
+    return workflow.global_resources["_cores"].value or 1
 
 
 def _config_files(workflow: Any) -> list[Path]:

@@ -1,66 +1,89 @@
-"""Filling Triton's and torch.compile's disk caches on several cores, before anything is timed.
+"""Compiling on several cores while nothing is timed: into the disk caches, and from those into a process.
 
 Nothing here is a result. A case that fails is passed over, and its own job then says why.
 """
 
-import copy
 import multiprocessing
+import random
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator
+from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator, trials_of
+from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.providers import baselines
+from kernelgrid.measure.tensors import Inputs, copy_of
 from kernelgrid.spec import Cell
 from kernelgrid.worker.child import die_with_parent
 
+_FORK = multiprocessing.get_context("fork")
 
-def compile_ahead(perform: Callable[..., None], cells: list[Cell], processes: int, timeout_s: float) -> None:
-    """Must run in a process that has not touched the GPU, since it forks."""
-    # An autotuned kernel has no tuning here, and must not choose its own while others load the GPU.
-    cases = [
-        list(same) for _, same in groupby((each for each in cells if each.tuning), lambda each: each.case)
-    ]
-    context = multiprocessing.get_context("fork")
-    taken = context.Value("i", 0)
 
-    def take_cases() -> None:
+class Backlog:
+    """The cases to compile. Processes forked from here on share it, and each case is taken once."""
+
+    def __init__(self, cells: list[Cell]) -> None:
+        # An autotuned kernel has no tuning here, and must not choose its own while others load the GPU.
+        tuned = (each for each in cells if each.tuning)
+        self.cases = [list(same) for _, same in groupby(tuned, lambda each: each.case)]
+        # Neighbours share kernels, which several processes would otherwise compile at the same moment.
+        random.Random(0).shuffle(self.cases)
+        self.taken = _FORK.Value("i", 0)
+
+    def work_off(
+        self, perform: Callable[..., None], timeout_s: float, processes: int, report: Report
+    ) -> None:
+        """Must run in a process that has not touched the GPU, since it forks."""
+        count = min(processes, len(self.cases) - self.taken.value)
+        helpers = [_FORK.Process(target=self._take_cases, args=(perform, timeout_s)) for _ in range(count)]
+        for helper in helpers:
+            helper.start()
+        for helper in helpers:
+            helper.join()
+
+    def _take_cases(self, perform: Callable[..., None], timeout_s: float) -> None:
         die_with_parent()
         fields: dict[str, Any] = {}
         while not fields.get("retire"):
-            with taken.get_lock():
-                taken.value = count = taken.value + 1
-            if count > len(cases):
+            with self.taken.get_lock():
+                self.taken.value = count = self.taken.value + 1
+            if count > len(self.cases):
                 return
             signal.setitimer(signal.ITIMER_REAL, timeout_s)  # ends this process if the case hangs
-            perform("compile", cases[-count], 1, fields.update)
-
-    helpers = [context.Process(target=take_cases) for _ in range(min(processes, len(cases)))]
-    for helper in helpers:
-        helper.start()
-    for helper in helpers:
-        helper.join()
+            perform("compile", self.cases[count - 1], 1, fields.update)
 
 
 def compile_case(session: Session, cells: list[Cell], report: Report) -> None:
-    session.turn_to(cells[0])
+    """Compiles the tunings of these cells, which share a case, and its baselines."""
+
+    def launch_each(operator: Operator) -> Inputs:
+        inputs = draw(operator, cells[0].seed)
+        for cell in cells:
+            with suppress(Exception):
+                bare_kernel(operator, cell, inputs)[0]()
+        return inputs
+
+    _warm_baselines(session, cells[0], launch_each)
+
+
+def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
+    def trial_inputs(operator: Operator) -> Inputs:
+        return copy_of(trials_of(session, cell, operator, lambda stage: None)[0].inputs)
+
+    session.arena.reset()
+    _warm_baselines(session, cell, trial_inputs)
+
+
+def load_for_host_times(session: Session, cell: Cell, report: Report) -> None:
+    _warm_baselines(session, cell, lambda operator: draw(operator, cell.seed))
+
+
+def _warm_baselines(session: Session, cell: Cell, inputs_for: Callable[[Operator], Inputs]) -> None:
+    session.turn_to(cell)
     with suppress(Exception, SystemExit):
-        operator = open_operator(cells[0])
+        operator = open_operator(cell)
         with operator.file.running(operator.case):
-            inputs = draw(operator, cells[0].seed)
-            for cell in cells:
-                with suppress(Exception):
-                    bare_kernel(operator, cell, inputs)[0]()
-            baselines(operator, session.case_key, inputs, backend=_compile_but_run_eagerly)
+            baselines(operator, session.case_key, inputs_for(operator))
     session.tainted = not session.device.is_alive()
-
-
-def _compile_but_run_eagerly(graph: Any, example_inputs: list[Any]) -> Any:
-    """Inductor tunes a kernel on its first run and keeps the choice, which a busy GPU would spoil."""
-    from torch._inductor.compile_fx import compile_fx
-
-    eager = copy.deepcopy(graph)
-    compile_fx(graph, example_inputs)
-    return eager.forward

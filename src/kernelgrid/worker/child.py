@@ -50,13 +50,21 @@ class Child:
         self.pid = 0
 
     def ask(self, request: tuple[Any, ...], timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
+        self.send(request)
+        return self.answer(timeout_s, abandoned)
+
+    def send(self, request: tuple[Any, ...]) -> None:
+        """Must be followed by `answer` or `stop`."""
         if self.pid and self._has_died():
             self.stop()
         if not self.pid:
             self._fork()
+        with suppress(OSError):  # it has died just now, which `answer` will say
+            self.connection.send(request)
+
+    def answer(self, timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
         answer = Answer()
         try:
-            self.connection.send(request)
             self._follow(answer, timeout_s, abandoned)
         except (EOFError, OSError):  # a message that is cut off is a plain OSError
             answer.ending = "died"

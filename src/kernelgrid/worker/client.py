@@ -59,16 +59,16 @@ def _free_slot(name: str, gpus: int) -> int:
         gpus = len(_visible_devices())
     while True:
         for slot in range(gpus):
-            if try_lock(f"{name}-{slot}.sock.lock") is not None:
+            if try_lock(f"{name}-{slot}.sock.lock", wait=gpus == 1) is not None:
                 return slot
         time.sleep(0.02)
 
 
-def try_lock(path: str) -> int | None:
+def try_lock(path: str, wait: bool = False) -> int | None:
     """A descriptor that holds the file's lock, unless another process does."""
     lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         if os.fstat(lock).st_nlink:  # else a leaving worker has just swept it away
             return lock
     except BlockingIOError:

@@ -6,39 +6,33 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernelgrid import schema
 from kernelgrid.plan.layout import CELLS, COMPILED, PROFILES, SPARES
-from kernelgrid.spec import Cell, Plan, Task, digest_files, to_json
+from kernelgrid.spec import CaseSpec, Cell, Plan, Task, digest_files, to_json
 from kernelgrid.store import table_of, write_table
-from kernelgrid.worker.ahead import compile_ahead
-from kernelgrid.worker.child import Answer, Child
+from kernelgrid.worker.child import Answer
 from kernelgrid.worker.client import WorkerError
-from kernelgrid.worker.tasks import perform
+from kernelgrid.worker.crew import TASK_TIMEOUT_S, Crew
 
 _TASK_SCHEMAS = {"ceilings": schema.CEILINGS, "launch": schema.LAUNCH}
-_TASK_TIMEOUT_S = 3600
 
 
 class Jobs:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, spare_cores: bool = False) -> None:
+        self.plan, self.spare_cores = plan, spare_cores
+        self.case: CaseSpec | None = None  # of the latest cell
         self.subjects: dict[str, Cell | Task] = {each.path: each.cell for each in plan.cells if each.path}
         self.subjects |= {task.path: task for task in plan.tasks}
-        serve = partial(perform, plan.environment)
-        # A profiled process launches slower ever after, so a second one, never profiled, takes host times.
-        self.measurer, self.host = Child(serve), Child(serve)
-
-    def stop(self) -> None:
-        self.measurer.stop()
-        self.host.stop()
+        self.crew = Crew(plan)
 
     def run(self, output: str, log: str, abandoned: Callable[[], bool]) -> None:
         if output.startswith(COMPILED):
-            self._compile_ahead(int(output.removeprefix(COMPILED)), Path(log), abandoned)
+            missing = [each.cell for each in self.plan.cells if each.path and not Path(each.path).exists()]
+            cores = int(output.removeprefix(COMPILED))
+            _write_log(Path(log), self.crew.compile_ahead(missing, cores, abandoned))
             Path(output).touch()
             return
         if (subject := self.subjects.get(output.replace(PROFILES, CELLS, 1))) is None:
@@ -61,20 +55,6 @@ class Jobs:
             spare.parent.mkdir(parents=True, exist_ok=True)
             os.link(output, spare)
 
-    def _compile_ahead(self, cores: int, log: Path, abandoned: Callable[[], bool]) -> None:
-        missing = [each.cell for each in self.plan.cells if each.path and not Path(each.path).exists()]
-        serve = partial(perform, self.plan.environment)
-        child = Child(lambda report: compile_ahead(serve, missing, cores, self.plan.timeout_s))
-        _write_log(log, child.ask((), _TASK_TIMEOUT_S, abandoned).log)
-        child.stop()
-
-    def _ask(self, child: Child, task: str, subject: Any, timeout_s: float, abandoned: Any) -> Answer:
-        other = self.host if child is self.measurer else self.measurer
-        answer = child.ask((task, subject, 1 + bool(other.pid)), timeout_s, abandoned)
-        if problem := answer.fields.get("problem"):
-            raise WorkerError(problem)
-        return answer
-
     def _provenance(self, answer: Answer) -> dict[str, Any]:
         planned = self.plan.environment
         return {
@@ -89,9 +69,11 @@ class Jobs:
 
     def _run_task(self, task: Task, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         child = (
-            self.host if task.name == "launch" and self.plan.environment.device != "cpu" else self.measurer
+            self.crew.host
+            if task.name == "launch" and self.plan.environment.device != "cpu"
+            else self.crew.measurer
         )
-        answer = self._ask(child, task.name, task.settings, _TASK_TIMEOUT_S, abandoned)
+        answer = self.crew.ask(child, task.name, task.settings, TASK_TIMEOUT_S, abandoned)
         _write_log(log, answer.log)
         if "rows" in answer.fields:
             return [row | self._provenance(answer) for row in answer.fields["rows"]]
@@ -103,7 +85,7 @@ class Jobs:
         raise WorkerError(f"measuring the {task.name} failed: {reason}")
 
     def _profile(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
-        answer = self._ask(self.measurer, "profile", cell, self.plan.timeout_s, abandoned)
+        answer = self.crew.ask(self.crew.measurer, "profile", cell, self.plan.timeout_s, abandoned)
         _write_log(log, answer.log)
         _require_planned_source(cell)
         if "rows" not in answer.fields:
@@ -114,18 +96,20 @@ class Jobs:
     def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         start = time.perf_counter()
         _require_planned_source(cell)
-        answer = self._ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+        text = self.crew.load(cell, abandoned) if self.spare_cores and cell.case != self.case else ""
+        self.case = cell.case
+        answer = self.crew.ask(self.crew.measurer, "cell", cell, self.plan.timeout_s, abandoned)
         fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
-        text = answer.log
+        text += answer.log
         if any(row["timer"] == "cupti" and row["host_us"] is None for row in times):
-            host = self._ask(self.host, "host", cell, self.plan.timeout_s, abandoned)
+            host = self.crew.ask(self.crew.host, "host", cell, self.plan.timeout_s, abandoned)
             times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
             if "host_us" not in host.fields:
                 text += host.log
                 fields["notes"] = "; ".join(filter(None, [fields["notes"], "no host times: see the log"]))
         if cell.timing.isolation == "process":
-            self.stop()
+            self.crew.stop()
         _require_planned_source(cell)
         _write_log(log, text if fields["outcome"] == "measured" else f"{text}{fields['reason']}\n")
 

@@ -27,14 +27,17 @@ if TYPE_CHECKING:
 _IDLE_S = 60
 
 
-def import_libraries(environment: Environment) -> None:
+def import_libraries(environment: Environment, compilers: bool = False) -> None:
     """Must come before any other import of triton, which reads its mode once."""
     os.environ["TRITON_INTERPRET"] = str(int(environment.device == "cpu"))
     # Otherwise an import that asks whether there is a GPU initialises CUDA, which no fork survives.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     gc.disable()
     import kernelgrid.worker.tasks  # noqa: F401
+    from kernelgrid.measure.compiler import load_compilers
 
+    if compilers:
+        load_compilers()
     gc.freeze()  # a full collection over torch's million objects would stall a cell for 0.2 s
     gc.enable()
 
@@ -50,10 +53,10 @@ def serve(plan: Plan, listener: socket.socket, address: str) -> None:
             each.close()
 
     os.register_at_fork(after_in_child=close_sockets)
-    import_libraries(plan.environment)
+    import_libraries(plan.environment, compilers=plan.environment.device != "cpu")
     from kernelgrid.worker.jobs import Jobs
 
-    jobs = Jobs(plan)
+    jobs = Jobs(plan, spare_cores="KERNELGRID_SPARE_CORES" in os.environ)
     try:
         idle_since = time.monotonic()
         while not run_has_ended() and time.monotonic() - idle_since < _IDLE_S:
@@ -63,7 +66,7 @@ def serve(plan: Plan, listener: socket.socket, address: str) -> None:
                     _answer(jobs, connection, run_has_ended)
                 idle_since = time.monotonic()
     finally:
-        jobs.stop()
+        jobs.crew.stop()
         if run_has_ended():
             remove_files(address)
         Path(address).unlink(missing_ok=True)

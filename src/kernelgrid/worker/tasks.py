@@ -23,16 +23,24 @@ from kernelgrid.profiling.marked import launch_marked
 from kernelgrid.profiling.trace import profile_cell
 from kernelgrid.sanitize.inside import run_bare
 from kernelgrid.spec import Environment
-from kernelgrid.worker.ahead import compile_case
+from kernelgrid.worker.ahead import compile_case, load_for_checks, load_for_host_times
 from kernelgrid.worker.child import WAITING
 
-TASKS: dict[str, Callable[[Session, Any, Report], None]] = {
+Step = Callable[[Session, Any, Report], None]
+
+# These time nothing, so they may share the GPU.
+_UNTIMED: dict[str, Step] = {
+    "reserve": lambda session, _, report: session.arena.reset(),
+    "compile": compile_case,
+    "load for checks": load_for_checks,
+    "load for host times": load_for_host_times,
+}
+TASKS: dict[str, Step] = _UNTIMED | {
     "cell": lambda session, cell, report: (probe_cell if cell.case.edge else measure_cell)(
         session, cell, report
     ),
     "bare": run_bare,
     "host": measure_host_times,
-    "compile": compile_case,
     "profile": profile_cell,
     "marked": launch_marked,
     "ceilings": lambda session, _, report: _ceilings(session, report),
@@ -48,7 +56,7 @@ def perform(environment: Environment, task: str, subject: Any, own_processes: in
         return
     report(**provenance)
     session.own_processes = own_processes
-    with _alone_on(session.device, report, shared=task == "compile"):
+    with _alone_on(session.device, report, shared=task in _UNTIMED):
         TASKS[task](session, subject, report)
     report(
         retire=session.tainted,
@@ -95,7 +103,7 @@ def _alone_on(device: Device, report: Report, shared: bool = False) -> Iterator[
     lock = os.open(folder, os.O_RDONLY)
     try:
         report(stage=WAITING)
-        fcntl.flock(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)  # work that times nothing may share
+        fcntl.flock(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         report(stage="starting")
         yield
     finally:

@@ -1,0 +1,61 @@
+"""The memory of a small case's timed tensors: the same physical pages for every cell of every process.
+
+Which pages a tensor gets moves a 5 us kernel by up to 8%. From the common allocator they would depend on all
+that was measured before.
+"""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelgrid.measure.device import Device
+
+# A context in which new tensors get their memory from one place.
+Home = Callable[[], AbstractContextManager[Any]]
+
+_BYTES = 512 << 20
+# Leaves room for every provider's temporaries. Above it, placement moves a time by about 1%.
+_LARGEST_CASE = 96 << 20
+# torch keeps tensors of up to 1 MiB apart, in segments of their own.
+_SMALL_TENSORS, _SMALL_BYTES = 16, 1 << 20
+
+
+class Arena:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.pool: Any = None
+        self.when_new: list[tuple[int, int]] = []
+
+    def reset(self) -> None:
+        """Call it before each cell, and first of all before anything else takes device memory."""
+        if not self.device.has_pools:
+            return
+        # Else someone has kept a tensor, or the pool has grown, and the next tensors would land elsewhere.
+        if self.pool and self._is_as_new():
+            return
+        self.pool = None
+        with suppress(RuntimeError):  # no room, or an allocator setting that has no pools
+            pool = self.device.api.MemPool()
+            with self.device.api.use_mem_pool(pool):
+                sizes = [_BYTES, *[_SMALL_BYTES] * _SMALL_TENSORS]
+                [torch.empty(size, dtype=torch.uint8, device=self.device.type) for size in sizes]
+            self.pool = pool
+            self.when_new = self._segments()
+
+    def home_for(self, case_bytes: int) -> Home:
+        if self.pool is None or case_bytes > _LARGEST_CASE:
+            return nullcontext
+        return partial(self.device.api.use_mem_pool, self.pool)
+
+    def _is_as_new(self) -> bool:
+        for generation in (1, 2):  # reference cycles may hold tensors, and the full collection is slow
+            if self._segments() != self.when_new:
+                gc.collect(generation)
+        return self._segments() == self.when_new
+
+    def _segments(self) -> list[tuple[int, int]]:
+        return sorted((each["address"], each["allocated_size"]) for each in self.pool.snapshot())

@@ -1,0 +1,68 @@
+"""The compile baseline's hold on Inductor, whose internals may change with any release of torch."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+from torch._inductor.runtime import triton_heuristics
+
+from cells import ROOT
+from kernelgrid.measure.compiler import tune, tuning_postponed
+
+
+class Variants(triton_heuristics.CachingAutotuner):
+    """Inductor's own launching and choosing, over variants that are names and need no GPU."""
+
+    def __init__(self, *names):
+        self.launchers = [Launcher(name) for name in names]
+        self.precompile_time_taken_ns, self._plugins, self._cache_eligible = 0, [], True
+        self.inductor_meta = {"use_fast_triton_launcher": False}
+        self.fn = SimpleNamespace(__name__="variants")
+
+    def __getattr__(self, name):
+        return None
+
+    def benchmark_all_configs(self):
+        time = triton_heuristics.benchmarker.benchmark
+        return {each: time(fn=each, device="cuda", rep=40) for each in self.launchers}
+
+    def __call__(self):
+        return self.run(stream=0)
+
+
+class Launcher:
+    config = n_regs = n_spills = shared = cache_hash = store_cubin = None
+
+    def __init__(self, name):
+        self.name = name
+
+    def __call__(self, stream=0):
+        return self.name
+
+
+def test_the_choice_waits_for_our_timer_and_is_made_once():
+    kernel, timed = Variants("slow", "fast", "slower"), []
+
+    def time_us(call):
+        timed.append(call())
+        return {"slow": 5.0, "fast": 4.0, "slower": 9.0}[call()]
+
+    with tuning_postponed():
+        assert kernel() == "slow"
+    assert timed == []
+    tune(kernel, time_us)
+    tune(kernel, time_us)
+    assert kernel() == "fast" and timed == ["slow", "fast", "slower"]
+
+
+def test_loading_the_compilers_leaves_the_gpu_to_the_forks():
+    script = """
+import sys, torch
+from kernelgrid.measure.compiler import load_compilers
+torch.cuda.is_available = lambda: True
+torch.cuda._lazy_init = lambda: sys.exit("initialised CUDA")
+load_compilers()
+assert "torch._inductor.compile_fx" in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "src", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
