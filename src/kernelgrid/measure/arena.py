@@ -7,7 +7,7 @@ that was measured before.
 import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Arena:
     def home_for(self, case_bytes: int) -> Home:
         if self.pool is None or case_bytes > _LARGEST_CASE:
             return nullcontext
-        return partial(self.device.api.use_mem_pool, self.pool)
+        return lambda: self.device.api.use_mem_pool(self.pool)
 
     def _is_as_new(self) -> bool:
         for generation in (1, 2):  # reference cycles may hold tensors, and the full collection is slow
@@ -59,3 +59,9 @@ class Arena:
 
     def _segments(self) -> list[tuple[int, int]]:
         return sorted((each["address"], each["allocated_size"]) for each in self.pool.snapshot())
+
+
+@cache
+def arena_of(device: Device) -> Arena:
+    """Kept for good, because torch aborts if a pool is collected while another is in use."""
+    return Arena(device)

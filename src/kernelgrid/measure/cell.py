@@ -5,13 +5,13 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from kernelgrid.measure import interpreter, kernel_file
-from kernelgrid.measure.arena import Arena
+from kernelgrid.measure.arena import arena_of
 from kernelgrid.measure.bench import Bench, StrayWrite, output_layouts
 from kernelgrid.measure.builds import watch_builds
 from kernelgrid.measure.compiler import tune
@@ -44,10 +44,6 @@ class Session:
     trials: list[Trial] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)
 
-    @cached_property
-    def arena(self) -> Arena:
-        return Arena(self.device)
-
     def turn_to(self, cell: Cell) -> None:
         """The cells of one case share their inputs and truth; only the latest case is kept."""
         if self.case_key != (key := digest([cell.case, cell.source.digest, cell.seed])):
@@ -68,7 +64,7 @@ def draw(operator: Operator, seed: int) -> Inputs:
 
 def measure_cell(session: Session, cell: Cell, report: Report) -> None:
     """Reports the kernel row's fields, with each provider's row under `times`."""
-    session.arena.reset()
+    arena_of(session.device).reset()
     attempt(_check_and_time, session, cell, report)
 
 
@@ -108,7 +104,7 @@ def _check_and_time(
     enter("the first check")
     results = [each.eager for each in first.expected[: first.returned or None]]
     held = sum(each.untyped_storage().nbytes() for each in tensors_in(first.inputs) + results)
-    bench = Bench(operator, cell.tuning, session.arena.home_for(held))
+    bench = Bench(operator, cell.tuning, arena_of(device).home_for(held))
     with watch_builds(device.code_format, report):
         checks = bench.check(first, "first", device.synchronize)
     report(checks=checks)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+from kernelgrid.measure.arena import arena_of
 from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator, trials_of
 from kernelgrid.measure.operator import Operator
 from kernelgrid.measure.providers import baselines
@@ -72,7 +73,7 @@ def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
     def trial_inputs(operator: Operator) -> Inputs:
         return copy_of(trials_of(session, cell, operator, lambda stage: None)[0].inputs)
 
-    session.arena.reset()
+    arena_of(session.device).reset()
     _warm_baselines(session, cell, trial_inputs)
 
 

@@ -16,6 +16,7 @@ import triton
 from kernelgrid.edges.probe import probe_cell
 from kernelgrid.launch import experiment
 from kernelgrid.measure import interpreter
+from kernelgrid.measure.arena import arena_of
 from kernelgrid.measure.ceilings import measure_ceilings
 from kernelgrid.measure.cell import Report, Session, measure_cell, measure_host_times
 from kernelgrid.measure.device import Device, open_device
@@ -30,7 +31,7 @@ Step = Callable[[Session, Any, Report], None]
 
 # These time nothing, so they may share the GPU.
 _UNTIMED: dict[str, Step] = {
-    "reserve": lambda session, _, report: session.arena.reset(),
+    "reserve": lambda session, _, report: arena_of(session.device).reset(),
     "compile": compile_case,
     "load for checks": load_for_checks,
     "load for host times": load_for_host_times,
