@@ -120,7 +120,7 @@ rule plot:
         "results/logs/plot.log",
     conda:
         ANALYSIS_ENV
-    threads: 4
+    threads: 8
     params:
         command=stage_command("plot", "--results", "results", "--figures", "report/figures"),
         digest=STUDY.digests["plot"],

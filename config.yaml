@@ -21,7 +21,7 @@ launch: {warmup: 200, batches: 9, launches: 1000}
 # Without a GPU only each kernel's small, ragged shapes run. The rest are skipped.
 experiments:
   - kernel: sigmoid  # kernels/sigmoid.py
-    shapes: [[4096, 880], [8192, 8192], [37, 53]]
+    shapes: [[4096, 880], [8192, 8192]]
     dtypes: &halves [float16, bfloat16]
     options: &both {distribution: [uniform, normal]}
     # A block is a number, a tile, or a mapping that sets further launch options with it.
@@ -33,10 +33,15 @@ experiments:
     options: *both
     blocks: *streaming
   - kernel: sigmoid
+    shapes: [[37, 53]]
+    dtypes: *halves
+    options: *both
+    blocks: &small [128, 256, 1024]
+  - kernel: sigmoid
     shapes: [[3, 17, 11]]
     strides: [[407, 1, 37]]
     dtypes: *halves
-    blocks: *streaming
+    blocks: *small
 
   - kernel: silu_and_mul
     shapes: &layers {product: [[1, 32, 64, 128, 256, 512, 1024, 4096, 8192], [1024, 4096, 8192]]}
@@ -50,16 +55,16 @@ experiments:
   - kernel: scaled_silu_and_mul
     shapes: *layers
     dtypes: *halves
-    blocks: *gated
+    blocks: &to_fp8 [512, 1024, {block: 1024, num_warps: 8}]
   - kernel: scaled_silu_and_mul
     shapes: *ragged
     dtypes: *halves
-    blocks: *gated
+    blocks: *to_fp8
   - kernel: scaled_silu_and_mul  # scales that overflow fp8, with both signs
     shapes: [[7, 1024]]
     dtypes: *halves
     options: {scale_factor: [0.0001, -0.0001]}
-    blocks: *gated
+    blocks: *to_fp8
 
   - kernel: add
     shapes: [[8192, 8192], [37, 53]]

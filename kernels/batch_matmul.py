@@ -11,6 +11,7 @@ import triton.language as tl
 
 from kernelgrid.parts.dot import dot_settings, fitted, hold, matrix, product, strides_4d
 from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.prefetch import lead, prefetch
 from kernelgrid.parts.strided import is_wide, widened
 
 RANKS = (3, 4)
@@ -82,6 +83,7 @@ def _batch_matmul(
     heads: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
+    ahead: tl.tuple,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -90,6 +92,7 @@ def _batch_matmul(
     METHOD: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    prefetch((a, b), ahead)
     # One grid dimension, because the others end at 65,535.
     program = widened(tl.program_id(0), WIDE)
     across, down = tl.cdiv(N, SPAN), tl.cdiv(M, BLOCK_M)
@@ -106,9 +109,19 @@ def _batch_matmul(
 
 
 def kernel(
-    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, block: Any, span: int = 512, **launch: Any
+    out: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    block: Any,
+    span: int = 512,
+    ahead_kb: int = 0,
+    **launch: Any,
 ) -> None:
-    """`block` is an output tile, or the side of a square one. One program covers `span` columns with them."""
+    """`block` is an output tile, or the side of a square one. One program covers `span` columns with them.
+
+    `ahead_kb` is how far the prefetch runs ahead in the inputs.
+    """
     settings = dot_settings(a, b)
     rows, columns = a.shape[-2], b.shape[-2]
     height, width = (block, block) if isinstance(block, int) else block
@@ -117,6 +130,7 @@ def kernel(
     programs = math.prod(a.shape[:-2]) * triton.cdiv(rows, height) * triton.cdiv(columns, span)
     _batch_matmul[(programs,)](
         *(out, a, b, strides_4d(out), strides_4d(a), strides_4d(b), a.shape[-3], rows, columns),
+        lead(ahead_kb, programs, a, b),
         BLOCK_M=height,
         BLOCK_N=width,
         SPAN=span,

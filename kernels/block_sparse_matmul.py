@@ -13,6 +13,7 @@ import triton.language as tl
 from kernelgrid.parts.block_mask import BlockMask, cover, scattered, windowed
 from kernelgrid.parts.dot import dot_settings, hold, matrix, product, strides_4d
 from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.prefetch import lead, prefetch
 from kernelgrid.parts.strided import is_wide, widened
 
 RANKS = (3, 4)
@@ -110,6 +111,7 @@ def _block_sparse_matmul(
     N: tl.tensor,
     set_blocks: tl.tensor,
     most_columns: tl.tensor,
+    ahead: tl.tuple,
     SIZE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,6 +120,7 @@ def _block_sparse_matmul(
     METHOD: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    prefetch((a, b), ahead)
     program, groups = widened(tl.program_id(0), WIDE), tl.cdiv(M, HEIGHT * SIZE)
     batch, group = program // groups, program % groups
     rows = group * HEIGHT * SIZE + tl.arange(0, HEIGHT * SIZE)
@@ -134,9 +137,19 @@ def _block_sparse_matmul(
 
 
 def kernel(
-    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, blocks: BlockMask, *, block: Any, **launch: Any
+    out: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    blocks: BlockMask,
+    *,
+    block: Any,
+    ahead_kb: int = 0,
+    **launch: Any,
 ) -> None:
-    """`block` is the tile that one product computes, or the side of a square one."""
+    """`block` is the tile that one product computes, or the side of a square one.
+
+    `ahead_kb` is how far the prefetch runs ahead in the inputs.
+    """
     settings, size = dot_settings(a, b), blocks.size
     if size & (size - 1) or not out.is_contiguous():
         raise ValueError("needs a contiguous output, and a mask whose block size is a power of two")
@@ -146,10 +159,11 @@ def kernel(
         max(side, size, 16) // size for side in ((block, block) if isinstance(block, int) else block)
     )
     tiles = blocks.tiles(height, width)
+    programs = math.prod(a.shape[:-2]) * len(tiles.counts)
     if out.numel():
-        _block_sparse_matmul[(math.prod(a.shape[:-2]) * len(tiles.counts),)](
+        _block_sparse_matmul[(programs,)](
             *(out, a, b, *tiles, strides_4d(a), strides_4d(b), a.shape[-3], a.shape[-2], b.shape[-2]),
-            *(len(blocks.rows), tiles.columns.shape[1], size, height, width),
+            *(len(blocks.rows), tiles.columns.shape[1], lead(ahead_kb, programs, a, b), size, height, width),
             WIDE=is_wide(out, a, b),
             **settings,
             **launch,

@@ -1,6 +1,5 @@
 """SwiGLU's activation, divided by a scale that lives on the device, and stored as fp8. Overflow saturates."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.prefetch import lead, nvidia_arch, prefetch
 from kernelgrid.parts.strided import block_indices, offsets, walk, within
 
 # The scale is the input's maximum times `scale_factor`. At 1 nothing overflows.
@@ -55,6 +55,7 @@ def _scaled_silu_and_mul(
     gate: tl.tensor,
     up: tl.tensor,
     scale: tl.tensor,
+    ahead: tl.tuple,
     length: tl.tensor,
     WIDE: tl.constexpr,
     SIZES: tl.constexpr,
@@ -63,6 +64,7 @@ def _scaled_silu_and_mul(
     LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    prefetch((gate,), ahead)
     index = block_indices(BLOCK, WIDE)
     inside = within(index, length)
     source = offsets(index, SIZES, X_STRIDES)
@@ -74,16 +76,21 @@ def _scaled_silu_and_mul(
     tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
-@cache
-def _converts_to_fp8(device: torch.device) -> bool:
-    target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
-    return target is None or target.backend != "cuda" or target.arch >= 89
-
-
-def kernel(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(
+    out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, ahead_kb: int = 0, **launch: Any
+) -> None:
     gate, up = halves(x)
-    target = out if _converts_to_fp8(out.device) else out.view(torch.uint8)
+    target = out.view(torch.uint8) if (nvidia_arch(out.device) or 89) < 89 else out
     path = walk(out, gate, block=block)
-    _scaled_silu_and_mul[(triton.cdiv(out.numel(), block),)](
-        target, gate, up, scale, *path, torch.finfo(out.dtype).max, block, **launch
+    programs = triton.cdiv(out.numel(), block)
+    _scaled_silu_and_mul[(programs,)](
+        target,
+        gate,
+        up,
+        scale,
+        lead(ahead_kb, programs, x),
+        *path,
+        torch.finfo(out.dtype).max,
+        block,
+        **launch,
     )

@@ -24,7 +24,14 @@ def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
 
 def write_table(table: pa.Table, path: str | Path) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
-        pq.write_table(table, file, compression="zstd", write_statistics=False, write_page_checksum=True)
+        pq.write_table(
+            table,
+            file,
+            compression="zstd",
+            use_dictionary=len(table) > 100,  # for a cell's few rows, dictionaries only double the time
+            write_statistics=False,
+            write_page_checksum=True,
+        )
 
 
 def read_table(path: str | Path) -> pa.Table:

@@ -40,6 +40,7 @@ class Session:
     baselines: bool = True  # without them, only the kernel is timed
     profiled: bool = False  # launches are slower from then on, so host times must come from another process
     tainted: bool = False  # the process must serve no further cell
+    settled_bytes: int = 0  # its resident memory after its first cell
     case_key: str = ""
     trials: list[Trial] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)

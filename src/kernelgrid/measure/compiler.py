@@ -1,6 +1,7 @@
 """torch.compile as a baseline: compiled for one case alone, and tuned by the timer that will judge it."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch._dynamo
 import torch._inductor.config
+import triton
 
 from kernelgrid.measure.timers import Call
 
@@ -21,6 +23,8 @@ _undecided: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 def load_compilers() -> None:
     """The seconds of importing and hashing that precede a first compilation. Does not touch the GPU."""
     torch._inductor.config.compile_threads = 1  # a pool would take cores that --cores has not granted
+    # Inductor would move Triton's cache at its first compilation, and what came before would be built twice.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     importlib.import_module("torch._inductor.compile_fx")
     importlib.import_module("torch._inductor.codecache").torch_key()
     importlib.import_module("triton.runtime.cache").triton_key()

@@ -48,6 +48,9 @@ TASKS: dict[str, Step] = _UNTIMED | {
     "launch": lambda session, settings, report: report(rows=experiment.run(settings, session.device.type)),
 }
 
+# Compiled kernels are never unloaded, and a kernel file may keep anything. A new process starts small again.
+_SETTLED_AFTER, _MOST_GROWTH = ("cell", "host"), 1 << 30
+
 
 def perform(environment: Environment, task: str, subject: Any, own_processes: int, report: Report) -> None:
     try:
@@ -59,9 +62,12 @@ def perform(environment: Environment, task: str, subject: Any, own_processes: in
     session.own_processes = own_processes
     with _alone_on(session.device, report, shared=task in _UNTIMED):
         TASKS[task](session, subject, report)
+    rss_bytes = psutil.Process().memory_info().rss
+    if task in _SETTLED_AFTER:
+        session.settled_bytes = session.settled_bytes or rss_bytes
     report(
-        retire=session.tainted,
-        worker_rss_bytes=psutil.Process().memory_info().rss,
+        retire=session.tainted or rss_bytes > (session.settled_bytes or rss_bytes) + _MOST_GROWTH,
+        worker_rss_bytes=rss_bytes,
         worker_gpu_bytes=None if session.tainted else session.device.reserved_bytes(),
     )
 
