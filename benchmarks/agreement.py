@@ -27,6 +27,10 @@ def agreement(first: Path, second: Path) -> pd.DataFrame:
     )
 
 
+def as_text(table: pd.DataFrame) -> str:
+    return table.to_string(formatters={"share": "{:.1%}".format, "median_gap": "{:.2%}".format})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs=2, help="two folders of result tables")
@@ -34,7 +38,7 @@ def main() -> None:
         table = agreement(*parser.parse_args().folders)
     except StoreError as error:
         sys.exit(f"Error: {error}")
-    print(table.to_string(formatters={"share": "{:.1%}".format, "median_gap": "{:.2%}".format}))
+    print(as_text(table))
 
 
 if __name__ == "__main__":

@@ -99,7 +99,9 @@ def launches(run: Run) -> Iterator[Row]:
 
 def pipeline(folder: Path) -> Iterator[Row]:
     for cores, target_s in ((1, 240), (8, 120)):
-        figures = json.loads((folder / f"benchmark-cores-{cores}.json").read_text())
+        if not (file := folder / f"benchmark-cores-{cores}.json").exists():
+            continue
+        figures = json.loads(file.read_text())
         wall_s, own_s = figures["wall_s"], figures["pipeline_per_cell_s"]
         work = f"the default grid ({figures['cells']} cells), `--cores {cores}`"
         yield work, f"{target_s} s", f"{wall_s:.0f} s", wall_s <= target_s
@@ -107,22 +109,33 @@ def pipeline(folder: Path) -> Iterator[Row]:
             yield "the pipeline's own cost per cell", "0.1 s", f"{own_s:.3f} s", own_s <= 0.1
 
 
-def table(folder: Path) -> str:
+def column(folder: Path) -> pd.Series:
     run = load_run(folder)
     best = best_cells(run)
     rows = [*elementwise(best), *products(best), *launches(run), *pipeline(folder)]
-    lines = [
-        f"| {work} | {target} | {reached} | {'yes' if met else '**no**'} |"
-        for work, target, reached, met in rows
-    ]
-    return "\n".join(["| Work | Target | Reached | Met |", "|---|---|---|---|", *lines])
+    texts = {
+        (work, target): reached if met else f"**missed:** {reached}" for work, target, reached, met in rows
+    }
+    return pd.Series(texts, name=run.validation["gpu"].iloc[0])
+
+
+def table(folders: list[Path]) -> str:
+    columns = pd.concat(map(column, folders), axis=1).fillna("not run")
+    rows = [(*key, *texts) for key, texts in columns.iterrows()]
+    lines = [f"| {' | '.join(row)} |" for row in [("Work", "Target", *columns), *rows]]
+    return "\n".join([lines[0], "|---" * (2 + len(folders)) + "|", *lines[1:]])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="the default grid's tables, with grid.py's two JSON files")
+    parser.add_argument(
+        "folders",
+        type=Path,
+        nargs="+",
+        help="for each GPU, the default grid's tables and grid.py's JSON files",
+    )
     try:
-        print(table(parser.parse_args().folder))
+        print(table(parser.parse_args().folders))
     except (StoreError, OSError) as error:
         sys.exit(f"Error: {error}")
 

@@ -1,5 +1,5 @@
 rule compile:
-    """Fill the compilers' caches on all the cores. It holds every GPU, so nothing is timed meanwhile."""
+    """Fill the compilers' caches on up to 16 cores. It holds them all, so nothing is timed meanwhile."""
     output:
         "results/.compiled-on-{cores,[0-9]+}",
     log:
@@ -7,13 +7,13 @@ rule compile:
     priority: 1_000_000_000
     conda:
         MEASURE_ENV
-    threads: lambda wildcards: int(wildcards.cores)
+    threads: 1_000_000  # Snakemake cuts this down to --cores
     resources:
         gpu=STUDY.gpus,
     params:
         command=on_worker(),
     message:
-        "Compile on {threads} cores"
+        "Compile on {wildcards.cores} cores"
     shell:
         "{params.command} --output {output:q} --log {log:q}"
 

@@ -26,3 +26,16 @@ def test_agreement_allows_2_percent_or_a_tenth_of_a_microsecond(tmp_path):
     (tmp_path / "validation.parquet").write_bytes((REFERENCE / "validation.parquet").read_bytes())
     [row] = [line for line in output_of("agreement.py", REFERENCE, tmp_path).splitlines() if "kernel" in line]
     assert row.split()[1:3] == [str(len(kernel_us)), str((kernel_us < 0.1 / 0.03).sum())]
+
+
+def test_the_isolation_benchmark_measures_the_very_cells_that_it_drew(tmp_path):
+    cells = pd.read_parquet(REFERENCE / "validation.parquet")
+    small = cells[cells["shape"].isin(["3x17x11", "7x1024", "2x150x24"])].groupby("kernel").head(1)
+    small.to_parquet(tmp_path / "validation.parquet")
+    times = pd.read_parquet(REFERENCE / "measurements.parquet")
+    times[times["cell"].isin(small["cell"])].to_parquet(tmp_path / "measurements.parquet")
+    output_of("isolation.py", tmp_path, tmp_path / "study")
+    again = pd.read_parquet(tmp_path / "study/results/validation.parquet")
+    key = ["kernel", "case", "tuning"]
+    assert len(small) == 3 and sorted(again[key].values.tolist()) == sorted(small[key].values.tolist())
+    assert set(again["isolation"]) == {"process"} and set(again["status"]) == {"ok"}

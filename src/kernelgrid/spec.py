@@ -96,6 +96,12 @@ class Source:
     packages: dict[str, str] = field(default_factory=dict)  # installed packages that they import: versions
     default_options: dict[str, Any] = field(default_factory=dict)
 
+    def has_changed(self) -> bool:
+        try:
+            return digest_files(self.files) != self.digest
+        except FileNotFoundError:
+            return True
+
 
 @dataclass(frozen=True)
 class Cell:

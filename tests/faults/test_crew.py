@@ -1,16 +1,18 @@
 """What the worker's children do at the same time. The processes are real; their tasks only leave a note."""
 
 import os
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import replace
 
 import pytest
 
 from cells import bundled, make_cell
-from kernelgrid.spec import Environment, Plan, Timing
+from kernelgrid.spec import Environment, Plan, PlannedCell, Timing
+from kernelgrid.store import read_table
 from kernelgrid.worker import crew as crew_module
 from kernelgrid.worker.child import Abandoned
 from kernelgrid.worker.crew import Crew
+from kernelgrid.worker.jobs import Jobs
 from probes import has_ended, wait_for
 
 GPU = Environment("cuda", "Stand-in", "", "")
@@ -76,9 +78,20 @@ def test_nothing_is_loaded_for_a_cell_that_needs_one_process(crew, notes, more):
     assert notes() == [] and not crew.host.pid
 
 
-def test_a_crash_while_loading_is_left_for_the_cell_to_report(crew):
-    crew.load(cell(size=666), never)
-    assert crew.ask(crew.measurer, "cell", cell(size=666), 60, never).ending == "exited with code 1"
+@pytest.mark.parametrize(("size", "outcome"), [(666, "error"), (999, "timeout")])
+def test_a_crash_or_hang_while_loading_is_the_cells_result(crew, notes, tmp_path, size, outcome):
+    failing, output = cell(size=size), str(tmp_path / "cell.parquet")
+    jobs = Jobs(Plan(GPU, (PlannedCell(failing, output),), timeout_s=3), spare_cores=True)
+    with chdir(tmp_path):
+        jobs.run(output, "log", never)
+    assert read_table(output)["outcome"].to_pylist() == [outcome]
+    assert len(notes()) == 3 and all(has_ended(int(pid)) for *_, pid in notes())
+
+
+def test_children_that_loaded_an_edited_file_are_not_kept(crew):
+    edited = cell()
+    crew.load(replace(edited, source=replace(edited.source, digest="as planned")), never)
+    assert not crew.measurer.pid and not crew.host.pid
 
 
 def test_a_run_that_ends_while_loading_leaves_no_process(crew, notes):

@@ -9,7 +9,7 @@ import psutil
 
 from kernelgrid.worker.child import WAITING, Child
 from kernelgrid.worker.tasks import _alone_on
-from probes import VERDICTS, calls, probe_study, started, statuses, turns, wait_for
+from probes import PROBE, VERDICTS, calls, probe_study, started, statuses, turns, wait_for
 
 
 def test_isolated_cells_get_new_processes_and_take_turns_whatever_the_cores(tmp_path):
@@ -19,6 +19,16 @@ def test_isolated_cells_get_new_processes_and_take_turns_whatever_the_cores(tmp_
     assert turns(calls(study)) == [1, 2, 3, 4, 5, 6]
     assert len({call["pid"] for call in calls(study)}) == 6
     assert {row["isolation"] for row in study.rows("measurements")} == {"process"}
+
+
+def test_a_process_that_has_grown_by_a_gigabyte_is_replaced(tmp_path):
+    study = probe_study(tmp_path, cells=4)
+    hoarding = "    if block == 2 and not KEPT:\n        KEPT.append(b'x' * (1100 << 20))\n\nKEPT = []\n"
+    study.write("kernels/probe.py", PROBE + hoarding)
+    run = study.run(VERDICTS)
+    assert run.ok and statuses(study) == ["ok"] * 4, run.output
+    first, second, third, fourth = (calls(study, block)[0]["pid"] for block in (1, 2, 3, 4))
+    assert first == second != third == fourth
 
 
 def test_cells_spread_over_the_visible_devices_one_at_a_time_on_each(tmp_path):

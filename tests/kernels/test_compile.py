@@ -25,8 +25,9 @@ def build(target, cells):
 
 
 def aligned_cell(name, dtype):
-    shape = (2, 128, 64) if "matmul" in name else (16, 2048)
-    return make_cell(bundled(name), shape, dtype, {"block": 64 if "matmul" in name else 2048})
+    if "matmul" in name:
+        return make_cell(bundled(name), (8, 128, 64), dtype, {"block": 64, "ahead_kb": 64})
+    return make_cell(bundled(name), (16, 2048), dtype, {"block": 2048})
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,7 @@ def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wi
         assert marker in code
         assert wide_store in code, cell.name
         assert (tensor_cores in code) == ("matmul" in cell.case.kernel), cell.name
+        assert ("bulk.prefetch" in code) == ("matmul" in cell.case.kernel and target == "sm_90"), cell.name
 
 
 def test_the_timers_own_kernels_build():

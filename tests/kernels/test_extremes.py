@@ -32,7 +32,7 @@ def test_fp8_without_the_instruction_gives_the_same_bits(monkeypatch):
     values = every_half[~every_half.isnan()]
     # silu(32) is exactly 32 in float32, so dividing by 32 leaves the second half as it is.
     x = torch.cat([torch.full_like(values, 32), values])[None]
-    monkeypatch.setattr(module("scaled_silu_and_mul"), "_converts_to_fp8", lambda device: False)
+    monkeypatch.setattr(module("scaled_silu_and_mul"), "nvidia_arch", lambda device: 80)
     expected = values.float().clamp(-448, 448).to(torch.float8_e4m3fn)
     assert torch.equal(scaled(x, 32.0)[0].view(torch.uint8), expected.view(torch.uint8))
 

@@ -12,6 +12,7 @@ from kernelgrid.measure.cell import Session, measure_cell, measure_host_times
 from kernelgrid.measure.compiler import compiled
 from kernelgrid.measure.copies import copies
 from kernelgrid.measure.device import Interpreter
+from kernelgrid.measure.kernel_file import load as load_file
 from kernelgrid.measure.timers import Timer
 from kernelgrid.worker.ahead import compile_case, load_for_checks, load_for_host_times
 
@@ -88,7 +89,7 @@ def test_a_case_that_was_loaded_is_not_compiled_again(session, load, step):
     cell = make_cell(bundled("block_sparse_matmul"), (1, 48, 16), "float16", {"block": 32})
     compiled.cache_clear()
     before = counters["stats"]["unique_graphs"]
-    assert measured(load, session, cell) == {}
+    measured(load, session, cell)
     assert counters["stats"]["unique_graphs"] == before + 1
     row = measured(step, session, cell)
     assert "compile" in (row.get("host_us") or [each["provider"] for each in row["times"]])
@@ -99,3 +100,20 @@ def test_the_copy_reads_the_kernels_own_input_if_that_is_large_enough():
     x, cpu = torch.arange(64, dtype=torch.int32), torch.device("cpu")
     assert torch.equal(copies(256, (torch.ones(1), x), cpu)["copy"](), x[:32])
     assert copies(1024, (x,), cpu)["copy"]().nbytes == 512
+
+
+@pytest.mark.parametrize("load", [load_for_checks, load_for_host_times])
+def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
+    source = """
+    import torch
+    seen = []
+    def inputs(case): return (torch.randn(case.shape),)
+    def reference(x): return x * 2
+    def kernel(x): return seen.append("kernel")
+    def peers(x):
+        seen.append("peers()")
+        return {"tuned": lambda x: seen.append("peer")}
+    """
+    path = kernel_file(tmp_path, source)
+    measured(load, session, make_cell(path, (8,)))
+    assert load_file(str(path)).module.seen == ["peers()"]

@@ -160,11 +160,11 @@ def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path):
     for size in (77, 5 << 20, 40 << 20):
         addresses(size)
     assert {size: addresses(size) for size in first} == first
+    assert not session.tainted
 
-    [(kept, _)] = addresses(3 << 20, keep=True)
-    [(x, out)] = addresses(3 << 20)
-    [(first_x, first_out)] = first[3 << 20]
-    assert x != kept and out - x == first_out - first_x
+    addresses(1000, keep=True)
+    assert session.tainted
+    load(str(path)).module.kept.clear()
 
 
 def test_the_compile_baseline_runs_its_faster_variant():

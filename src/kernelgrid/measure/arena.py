@@ -32,10 +32,8 @@ class Arena:
 
     def reset(self) -> None:
         """Call it before each cell, and first of all before anything else takes device memory."""
-        if not self.device.has_pools:
-            return
-        # Else someone has kept a tensor, or the pool has grown, and the next tensors would land elsewhere.
-        if self.pool and self._is_as_new():
+        # A pool that has grown is made anew, or the next tensors would land in its new segments.
+        if not self.device.has_pools or (self.pool and self._segments() == self.when_new):
             return
         self.pool = None
         with suppress(RuntimeError):  # no room, or an allocator setting that has no pools
@@ -51,11 +49,16 @@ class Arena:
             return nullcontext
         return lambda: self.device.api.use_mem_pool(self.pool)
 
-    def _is_as_new(self) -> bool:
+    def is_occupied(self) -> bool:
+        """Whether a kernel or peer has kept one of its tensors."""
         for generation in (1, 2):  # reference cycles may hold tensors, and the full collection is slow
-            if self._segments() != self.when_new:
-                gc.collect(generation)
-        return self._segments() == self.when_new
+            if not self._bytes_in_use():
+                return False
+            gc.collect(generation)
+        return self._bytes_in_use() > 0
+
+    def _bytes_in_use(self) -> int:
+        return sum(used for _, used in self._segments()) if self.pool else 0
 
     def _segments(self) -> list[tuple[int, int]]:
         return sorted((each["address"], each["allocated_size"]) for each in self.pool.snapshot())

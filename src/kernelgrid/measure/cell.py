@@ -20,7 +20,7 @@ from kernelgrid.measure.device import Device
 from kernelgrid.measure.failures import classify
 from kernelgrid.measure.flush import span_of
 from kernelgrid.measure.operator import FileError, Operator
-from kernelgrid.measure.providers import baselines, work
+from kernelgrid.measure.providers import baselines, load_baselines, work
 from kernelgrid.measure.sampling import host_times_us
 from kernelgrid.measure.tensors import Inputs, copy_of, map_tensors, tensors_in
 from kernelgrid.measure.timing import time_alone, time_providers
@@ -43,12 +43,13 @@ class Session:
     settled_bytes: int = 0  # its resident memory after its first cell
     case_key: str = ""
     trials: list[Trial] = field(default_factory=list)
+    loaded: bool = False  # whether this case's baselines are
     host_us: dict[str, float] = field(default_factory=dict)
 
     def turn_to(self, cell: Cell) -> None:
         """The cells of one case share their inputs and truth; only the latest case is kept."""
         if self.case_key != (key := digest([cell.case, cell.source.digest, cell.seed])):
-            self.case_key, self.trials, self.host_us = key, [], {}
+            self.case_key, self.trials, self.loaded, self.host_us = key, [], False, {}
             if self.device.reserved_bytes() > 3 << 30:
                 self.device.release_memory()
 
@@ -67,6 +68,8 @@ def measure_cell(session: Session, cell: Cell, report: Report) -> None:
     """Reports the kernel row's fields, with each provider's row under `times`."""
     arena_of(session.device).reset()
     attempt(_check_and_time, session, cell, report)
+    # The next cell would get other pages, and only a new process gives these back.
+    session.tainted = session.tainted or arena_of(session.device).is_occupied()
 
 
 def attempt(steps: Callable[..., None], session: Session, cell: Cell, report: Report) -> None:
@@ -132,6 +135,13 @@ def trials_of(session: Session, cell: Cell, operator: Operator, enter: Callable[
     return session.trials
 
 
+def load_for_timing(session: Session, operator: Operator) -> None:
+    """On a copy outside the arena, because compiling leaves its inputs to the garbage collector."""
+    if session.baselines and not session.loaded:
+        session.loaded = True
+        load_baselines(operator, session.case_key, copy_of(session.trials[0].inputs))
+
+
 def _require_strides(case: CaseSpec, inputs: Inputs) -> None:
     """Otherwise a contiguous result would be labelled as a strided one."""
     if (
@@ -152,6 +162,7 @@ def _interpret(bench: Bench) -> list[dict[str, Any]]:
 
 def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[dict[str, Any]], list[str]]:
     operator, device, inputs, home = bench.operator, session.device, bench.inputs, bench.home
+    load_for_timing(session, operator)
     others, notes = baselines(operator, session.case_key, inputs, home) if session.baselines else ({}, [])
     calls = {"kernel": partial(bench.kernel, *inputs)} | others
     calls |= copies(moved, inputs, operator.case.device, home)

@@ -1,6 +1,7 @@
 """What a kernel is timed against, and how much work the case is."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -34,19 +35,31 @@ def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dic
     }
 
 
+def _peers(operator: Operator, inputs: Inputs) -> dict[Any, Any]:
+    return operator.file.optional("peers", lambda *_: {})(*inputs[: len(inputs) - operator.case.backward])
+
+
+def _compiled(operator: Operator, case_key: str) -> Callable[..., Any]:
+    return operator.as_called(compiled(operator.file.module.reference, case_key))
+
+
+def load_baselines(operator: Operator, case_key: str, inputs: Inputs) -> None:
+    """The slow part of `baselines`, which reports the failures. No peer runs: it might tune itself."""
+    with suppress(Exception), tuning_postponed():
+        _compiled(operator, case_key)(*inputs)
+    with suppress(Exception):
+        _peers(operator, inputs)
+
+
 def baselines(
     operator: Operator, case_key: str, inputs: Inputs, home: Home = nullcontext
 ) -> tuple[dict[str, Call], list[str]]:
     """Each baseline that runs, warmed up, and a note on each that does not."""
-    functions = {
-        "eager": operator.reference,
-        "compile": operator.as_called(compiled(operator.file.module.reference, case_key)),
-    }
+    functions = {"eager": operator.reference, "compile": _compiled(operator, case_key)}
     notes = []
     try:
         with home():
-            forward_inputs = inputs[: len(inputs) - operator.case.backward]
-            peers = operator.file.optional("peers", lambda *_: {})(*forward_inputs)
+            peers = _peers(operator, inputs)
     except Exception as error:
         peers = {}
         notes.append(f"peers() raised {describe(error)}")

@@ -12,10 +12,18 @@ from itertools import groupby
 from typing import Any
 
 from kernelgrid.measure.arena import arena_of
-from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator, trials_of
+from kernelgrid.measure.cell import (
+    Report,
+    Session,
+    bare_kernel,
+    draw,
+    load_for_timing,
+    open_operator,
+    trials_of,
+)
+from kernelgrid.measure.compiler import tuning_postponed
 from kernelgrid.measure.operator import Operator
-from kernelgrid.measure.providers import baselines
-from kernelgrid.measure.tensors import Inputs, copy_of
+from kernelgrid.measure.providers import baselines, load_baselines
 from kernelgrid.spec import Cell
 from kernelgrid.worker.child import die_with_parent
 
@@ -59,32 +67,38 @@ class Backlog:
 def compile_case(session: Session, cells: list[Cell], report: Report) -> None:
     """Compiles the tunings of these cells, which share a case, and its baselines."""
 
-    def launch_each(operator: Operator) -> Inputs:
+    def run_each(operator: Operator) -> None:
         inputs = draw(operator, cells[0].seed)
-        for cell in cells:
-            with suppress(Exception):
-                bare_kernel(operator, cell, inputs)[0]()
-        return inputs
+        with tuning_postponed():  # for good: Inductor would keep a choice made on a busy GPU
+            for cell in cells:
+                with suppress(Exception):
+                    bare_kernel(operator, cell, inputs)[0]()
+            baselines(operator, session.case_key, inputs)
 
-    _warm_baselines(session, cells[0], launch_each)
+    _try(session, cells[0], run_each)
 
 
 def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
-    def trial_inputs(operator: Operator) -> Inputs:
-        return copy_of(trials_of(session, cell, operator, lambda stage: None)[0].inputs)
+    def load(operator: Operator) -> None:
+        trials_of(session, cell, operator, lambda stage: report(stage=stage))
+        report(stage="loading the baselines")
+        load_for_timing(session, operator)
 
     arena_of(session.device).reset()
-    _warm_baselines(session, cell, trial_inputs)
+    report(stage="importing the kernel file")
+    _try(session, cell, load)
 
 
 def load_for_host_times(session: Session, cell: Cell, report: Report) -> None:
-    _warm_baselines(session, cell, lambda operator: draw(operator, cell.seed))
+    _try(
+        session, cell, lambda operator: load_baselines(operator, session.case_key, draw(operator, cell.seed))
+    )
 
 
-def _warm_baselines(session: Session, cell: Cell, inputs_for: Callable[[Operator], Inputs]) -> None:
+def _try(session: Session, cell: Cell, step: Callable[[Operator], None]) -> None:
     session.turn_to(cell)
     with suppress(Exception, SystemExit):
         operator = open_operator(cell)
         with operator.file.running(operator.case):
-            baselines(operator, session.case_key, inputs_for(operator))
+            step(operator)
     session.tainted = not session.device.is_alive()

@@ -25,6 +25,8 @@ def submit(worker_script: str, plan: str, output: str, log: str, gpus: int) -> N
     address = f"{name}-{slot}.sock"
     command = [sys.executable, worker_script, "--plan", plan, "--address", address]
     for _ in range(2):  # a worker may leave, or be killed, just as a job arrives
+        if run and not os.access(f"/proc/{run}", os.F_OK):
+            raise WorkerError("the run has ended")
         with _connect(address, command, slot if gpus > 1 else None) as connection:
             try:
                 connection.sendall(json.dumps({"output": output, "log": log}).encode() + b"\n")

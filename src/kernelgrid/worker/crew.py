@@ -36,11 +36,11 @@ class Crew:
             raise WorkerError(problem)
         return answer
 
-    def load(self, cell: Cell, abandoned: Callable[[], bool]) -> str:
-        """Has both children load a case at once, if both will need it. Returns the measurer's output."""
+    def load(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
+        """Has both children load a case at once, if both will need it. The answer is the measurer's."""
         needs_both = cell.timing.timer == "cupti" and cell.timing.isolation == "worker"
         if not needs_both or cell.case.edge or cell.environment.device == "cpu":
-            return ""
+            return Answer()
         self._start_measurer(abandoned)
         self.host.send(("load for host times", cell, 2))
         try:
@@ -48,9 +48,11 @@ class Crew:
         except BaseException:
             self.host.stop()
             raise
-        if self.host.pid:
+        if answer.ending or cell.source.has_changed():  # they would keep the changed code for good
+            self.stop()
+        elif self.host.pid:
             self.host.answer(self.plan.timeout_s, abandoned)
-        return answer.log
+        return answer
 
     def compile_ahead(self, cells: list[Cell], cores: int, abandoned: Callable[[], bool]) -> str:
         """Two of the cores first serve the lasting children, to import what each kernel file needs."""

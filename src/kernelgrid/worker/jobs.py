@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelgrid import schema
 from kernelgrid.plan.layout import CELLS, COMPILED, PROFILES, SPARES
-from kernelgrid.spec import CaseSpec, Cell, Plan, Task, digest_files, to_json
+from kernelgrid.spec import CaseSpec, Cell, Plan, Task, to_json
 from kernelgrid.store import table_of, write_table
 from kernelgrid.worker.child import Answer
 from kernelgrid.worker.client import WorkerError
@@ -96,12 +96,13 @@ class Jobs:
     def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         start = time.perf_counter()
         _require_planned_source(cell)
-        text = self.crew.load(cell, abandoned) if self.spare_cores and cell.case != self.case else ""
-        self.case = cell.case
-        answer = self.crew.ask(self.crew.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+        answer = self.crew.load(cell, abandoned) if self.spare_cores and cell.case != self.case else Answer()
+        self.case, text = cell.case, answer.log
+        if not answer.ending:  # else the cell would only hang or crash again
+            answer = self.crew.ask(self.crew.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+            text += answer.log
         fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
-        text += answer.log
         if any(row["timer"] == "cupti" and row["host_us"] is None for row in times):
             host = self.crew.ask(self.crew.host, "host", cell, self.plan.timeout_s, abandoned)
             times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
@@ -134,10 +135,8 @@ def _ending(answer: Answer, timeout_s: float) -> dict[str, str]:
 
 def _require_planned_source(cell: Cell) -> None:
     """Otherwise the new code's result would be stored under the old code's hash."""
-    with suppress(FileNotFoundError):
-        if digest_files(cell.source.files) == cell.source.digest:
-            return
-    raise WorkerError(f"{cell.source.path}, or a file that it imports, changed during the run; run again")
+    if cell.source.has_changed():
+        raise WorkerError(f"{cell.source.path}, or a file that it imports, changed during the run; run again")
 
 
 def _write_log(path: Path, text: str) -> None:

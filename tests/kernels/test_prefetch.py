@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cells import bundled, run_cell
+from kernelgrid.parts import prefetch
+
+
+def lead_on(arch, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefetch, "nvidia_arch", lambda device: arch)
+        return prefetch.lead(*arguments)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 64), st.integers(0, 300), st.lists(st.integers(0, 100_000), min_size=1, max_size=2))
+def test_every_request_is_aligned_and_inside_its_tensor(ahead_kb, programs, lengths):
+    inputs = [torch.empty(length, dtype=torch.float16) for length in lengths]
+    distance, *shares = lead_on(90, ahead_kb, programs, *inputs) or [0]
+    assert distance * sum(shares) <= ahead_kb << 10
+    for share, tensor in zip(shares, inputs, strict=False):
+        assert share % 16 == 0 and 0 < programs * share <= tensor.nbytes
+
+
+def test_only_contiguous_aligned_inputs_on_hopper_or_later_are_prefetched():
+    x = torch.empty(65, 1024, dtype=torch.float16)
+    whole = x[:64]
+    assert lead_on(90, 16, 64, whole, whole) == lead_on(100, 16, 64, whole, whole) == (4, 2048, 2048)
+    assert lead_on(80, 16, 64, whole) is lead_on(None, 16, 64, whole) is lead_on(90, 0, 64, whole) is None
+    for other in (whole.T, whole[:1].expand(64, -1), x.view(-1)[1:]):
+        assert lead_on(90, 16, 64, whole, other) is None
+
+
+@pytest.mark.parametrize("name", ["batch_matmul", "block_sparse_matmul"])
+def test_a_prefetching_tuning_is_right_on_a_ragged_shape(name):
+    row = run_cell(bundled(name), (5, 40, 24), "float16", {"block": 32, "ahead_kb": 8})
+    assert row["status"] == "ok", row["reason"]
