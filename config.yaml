@@ -55,7 +55,7 @@ experiments:
   - kernel: scaled_silu_and_mul
     shapes: *layers
     dtypes: *halves
-    blocks: &to_fp8 [512, 1024, {block: 1024, num_warps: 8}]
+    blocks: &to_fp8 [512, {block: 1024, num_warps: 8}, {block: 512, num_warps: 2}]
   - kernel: scaled_silu_and_mul
     shapes: *ragged
     dtypes: *halves
@@ -78,9 +78,9 @@ experiments:
     options: {distribution: [near_one, integers]}
     dtypes: [float16]
     blocks: &half_tiles
-      - {block: [128, 128], num_warps: 8, num_stages: 4}
-      - {block: [256, 128], num_warps: 8, num_stages: 4}
+      - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 512}
       - {block: [128, 64], num_stages: 1}
+      - {block: [128, 128], num_warps: 8, num_stages: 4}
   - <<: *products  # the same, with these keys replaced
     dtypes: [float32]
     blocks: &single_tiles
@@ -102,18 +102,18 @@ experiments:
     dtypes: [float32]
     options: {precision: tf32}
     blocks:
-      - {block: [64, 64], num_stages: 3}
-      - {block: [128, 64], num_warps: 8, num_stages: 3}
       - {block: [128, 64], num_stages: 3}
+      - {block: [128, 64], num_warps: 8, num_stages: 3, ahead_kb: 2048}
+      - {block: [64, 64], num_stages: 3}
 
   - kernel: block_sparse_matmul
     shapes: [[64, 16, 512, 64], [2, 150, 24]]
     dtypes: *floats
     options: {block_size: 16, window: 4, summary: 1}
     blocks: &gathered
-      - {block: [64, 64], num_stages: 1}
+      - {block: [64, 64], num_stages: 2, ahead_kb: 256}
       - {block: [64, 128], num_stages: 2}
-      - {block: [64, 32], num_stages: 1}
+      - {block: [64, 64], num_stages: 1, ahead_kb: 2048}
   - kernel: block_sparse_matmul  # when does splitting beat the dense product?
     name: crossover
     shapes: {product: [[16], [512, 1024, 2048, 4096], [64]]}

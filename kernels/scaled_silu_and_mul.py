@@ -8,8 +8,8 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.prefetch import lead, nvidia_arch, prefetch
 from kernelgrid.parts.strided import block_indices, offsets, walk, within
+from kernelgrid.parts.target import nvidia_arch
 
 # The scale is the input's maximum times `scale_factor`. At 1 nothing overflows.
 OPTIONS = {"distribution": "normal", "scale_factor": 1.0}
@@ -55,7 +55,6 @@ def _scaled_silu_and_mul(
     gate: tl.tensor,
     up: tl.tensor,
     scale: tl.tensor,
-    ahead: tl.tuple,
     length: tl.tensor,
     WIDE: tl.constexpr,
     SIZES: tl.constexpr,
@@ -64,7 +63,6 @@ def _scaled_silu_and_mul(
     LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    prefetch((gate,), ahead)
     index = block_indices(BLOCK, WIDE)
     inside = within(index, length)
     source = offsets(index, SIZES, X_STRIDES)
@@ -76,21 +74,10 @@ def _scaled_silu_and_mul(
     tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
-def kernel(
-    out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, ahead_kb: int = 0, **launch: Any
-) -> None:
+def kernel(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, **launch: Any) -> None:
     gate, up = halves(x)
     target = out.view(torch.uint8) if (nvidia_arch(out.device) or 89) < 89 else out
     path = walk(out, gate, block=block)
-    programs = triton.cdiv(out.numel(), block)
-    _scaled_silu_and_mul[(programs,)](
-        target,
-        gate,
-        up,
-        scale,
-        lead(ahead_kb, programs, x),
-        *path,
-        torch.finfo(out.dtype).max,
-        block,
-        **launch,
+    _scaled_silu_and_mul[(triton.cdiv(out.numel(), block),)](
+        target, gate, up, scale, *path, torch.finfo(out.dtype).max, block, **launch
     )

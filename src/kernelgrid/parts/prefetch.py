@@ -5,11 +5,11 @@ start in the order of their ids and move through the inputs in that order, so ea
 a later one. The lead must be short: the stream of writes evicts what has been in the L2 for a few megabytes.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
+
+from kernelgrid.parts.target import nvidia_arch
 
 _UNIT = 16  # the instruction's addresses and sizes are multiples of this many bytes
 _BY_ONE_THREAD = tl.constexpr("""{
@@ -18,13 +18,6 @@ _BY_ONE_THREAD = tl.constexpr("""{
     setp.eq.u32 first, $0, 0;
     @first cp.async.bulk.prefetch.L2.global [$1], $2;
 }""")
-
-
-@cache
-def nvidia_arch(device: torch.device) -> int | None:
-    """90 for Hopper. None for another vendor, and in the interpreter."""
-    target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
-    return target.arch if target and target.backend == "cuda" else None
 
 
 def lead(ahead_kb: int, programs: int, *inputs: torch.Tensor) -> tuple[int, ...] | None:
