@@ -77,7 +77,7 @@ experiments:
     shapes: [[16, 4, 4], [64, 512, 64], [64, 16, 64, 64], [64, 16, 512, 64]]
     options: {distribution: [near_one, integers]}
     dtypes: [float16]
-    blocks: &half_tiles
+    blocks: &half_tiles  # ahead_kb: how far the products prefetch their inputs
       - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 512}
       - {block: [128, 64], num_stages: 1}
       - {block: [128, 128], num_warps: 8, num_stages: 4}

@@ -120,7 +120,7 @@ def column(folder: Path) -> pd.Series:
 
 
 def table(folders: list[Path]) -> str:
-    columns = pd.concat(map(column, folders), axis=1).fillna("not run")
+    columns = pd.concat(map(column, folders), axis=1).fillna("no figure")
     rows = [(*key, *texts) for key, texts in columns.iterrows()]
     lines = [f"| {' | '.join(row)} |" for row in [("Work", "Target", *columns), *rows]]
     return "\n".join([lines[0], "|---" * (2 + len(folders)) + "|", *lines[1:]])

@@ -13,8 +13,8 @@ def output_of(script, *arguments):
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
 
 
-def test_the_docs_show_the_table_that_the_reference_run_gives():
-    table = output_of("targets.py", REFERENCE)
+def test_the_docs_show_the_table_that_the_reference_runs_give():
+    table = output_of("targets.py", REFERENCE.with_name("h200"), REFERENCE)
     assert table.count("\n") > 10
     assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8")
 

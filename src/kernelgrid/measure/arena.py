@@ -18,7 +18,7 @@ from kernelgrid.measure.device import Device
 Home = Callable[[], AbstractContextManager[Any]]
 
 _BYTES = 512 << 20
-# Leaves room for every provider's temporaries. Above it, placement moves a time by about 1%.
+# Leaves room for every provider's temporaries. A larger case averages over many pages.
 _LARGEST_CASE = 96 << 20
 # torch keeps tensors of up to 1 MiB apart, in segments of their own.
 _SMALL_TENSORS, _SMALL_BYTES = 16, 1 << 20
