@@ -103,6 +103,15 @@ class Started(subprocess.Popen):
         assert calls(self.study, block)[after:], self.output
         return calls(self.study, block)[after]
 
+    def jobs(self):
+        """The process of each output that is being waited for."""
+        found = [each.as_dict(["pid", "cmdline"]) for each in psutil.Process(self.pid).children(True)]
+        return {
+            words[words.index("--output") + 1]: each["pid"]
+            for each in found
+            if "--output" in (words := each["cmdline"] or [])
+        }
+
     def end(self):
         return self.wait(180)
 

@@ -70,6 +70,28 @@ def test_a_run_resumes_after_each_way_of_stopping_it(tmp_path):
     assert workers == [1, 2, 1, 1, 2, 2]  # only the interrupted cells ran twice
 
 
+def test_a_job_that_waits_at_the_worker_ends_with_its_run(tmp_path):
+    study = probe_study(tmp_path, cells=50)
+    command = study.command(VERDICTS, cores=4)
+    for block, stop in ((5, signal.SIGINT), (10, signal.SIGTERM), (15, signal.SIGKILL)):
+        hold = study.write(f"hold-{block}", "")
+        with started(study, command) as run:
+            run.reach(block)
+            wait_for(lambda run=run: len(run.jobs()) == 2, "a second job")
+            jobs, before = run.jobs().values(), finished(study)
+            (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
+            if stop == signal.SIGTERM:
+                wait_for(lambda run=run: "Will exit after" in run.output, "Snakemake to take the signal")
+                hold.unlink()
+            assert run.end() != 0
+        wait_for(lambda jobs=jobs: all(map(has_ended, jobs)), "both jobs to end")
+        assert_nothing_is_left(study, run)
+        assert set(before) <= set(finished(study)) and (block in finished(study)) == (stop == signal.SIGTERM)
+        hold.unlink(missing_ok=True)
+    assert study.run("--unlock").ok and study.run(VERDICTS, cores=4).ok
+    assert statuses(study) == ["ok"] * 50
+
+
 def test_a_disk_that_takes_no_more_gives_a_message_and_no_half_file(tmp_path):
     study = probe_study(tmp_path, cells=2)
     hold = study.write("hold-2", "")

@@ -5,8 +5,6 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
-
 from kernelgrid.worker.child import WAITING, Child
 from kernelgrid.worker.tasks import _alone_on
 from probes import PROBE, VERDICTS, calls, probe_study, started, statuses, turns, wait_for
@@ -51,17 +49,11 @@ def test_with_spare_cores_the_next_job_waits_at_the_worker_and_cells_still_take_
     hold = study.write("hold-9", "")
     with started(study, study.command(VERDICTS, cores=4)) as run:
         run.reach(9)
-        wait_for(lambda: len(jobs_of(run)) == 2, "a second job")
+        wait_for(lambda: len(run.jobs()) == 2, "a second job")
         assert calls(study)[-1]["block"] == 9
         hold.unlink()
         assert run.end() == 0, run.output
     assert sorted(turns(calls(study))) == list(range(1, 33))
-
-
-def jobs_of(run):
-    """The outputs that the run's processes are waiting for."""
-    commands = [each.as_dict(["cmdline"])["cmdline"] or [] for each in psutil.Process(run.pid).children(True)]
-    return {each[each.index("--output") + 1] for each in commands if "--output" in each}
 
 
 def test_two_runs_take_turns_on_one_gpu_and_waiting_is_no_timeout(tmp_path):

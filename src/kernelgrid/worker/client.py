@@ -8,6 +8,7 @@ import stat
 import sys
 import time
 import zlib
+from contextlib import suppress
 
 
 class WorkerError(Exception):
@@ -26,6 +27,8 @@ def submit(worker_script: str, plan: str, output: str, log: str, gpus: int) -> N
     command = [sys.executable, worker_script, "--plan", plan, "--address", address]
     for _ in range(2):  # a worker may leave, or be killed, just as a job arrives
         if run and not os.access(f"/proc/{run}", os.F_OK):
+            with suppress(FileNotFoundError):  # made again just now, if this job outwaited the worker
+                os.unlink(f"{address}.lock")
             raise WorkerError("the run has ended")
         with _connect(address, command, slot if gpus > 1 else None) as connection:
             try:
