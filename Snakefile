@@ -30,7 +30,6 @@ rule all:
     default_target: True
     input:
         everything(),
-        lambda wildcards: session.compile_ahead(workflow, STUDY),
     log:
         "results/logs/verdict.log",
     conda:

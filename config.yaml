@@ -50,7 +50,7 @@ experiments:
   - kernel: silu_and_mul
     shapes: &ragged [[3, 34], [2, 6840]]
     dtypes: *halves
-    blocks: *gated
+    blocks: *small
 
   - kernel: scaled_silu_and_mul
     shapes: *layers
@@ -59,7 +59,7 @@ experiments:
   - kernel: scaled_silu_and_mul
     shapes: *ragged
     dtypes: *halves
-    blocks: *to_fp8
+    blocks: *small
   - kernel: scaled_silu_and_mul  # scales that overflow fp8, with both signs
     shapes: [[7, 1024]]
     dtypes: *halves
@@ -78,13 +78,13 @@ experiments:
     options: {distribution: [near_one, integers]}
     dtypes: [float16]
     blocks: &half_tiles  # ahead_kb: how far the products prefetch their inputs
-      - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 512}
+      - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 1024}
       - {block: [128, 64], num_stages: 1}
       - {block: [128, 128], num_warps: 8, num_stages: 4}
   - <<: *products  # the same, with these keys replaced
     dtypes: [float32]
     blocks: &single_tiles
-      - {block: [128, 64], num_stages: 2}
+      - {block: [128, 64], num_stages: 1}
       - {block: [64, 64], num_stages: 1}
       - {block: [128, 64], num_stages: 3}
   - &narrow
@@ -103,7 +103,7 @@ experiments:
     options: {precision: tf32}
     blocks:
       - {block: [128, 64], num_stages: 3}
-      - {block: [128, 64], num_warps: 8, num_stages: 3, ahead_kb: 2048}
+      - {block: [128, 64], num_stages: 2}
       - {block: [64, 64], num_stages: 3}
 
   - kernel: block_sparse_matmul
@@ -111,7 +111,7 @@ experiments:
     dtypes: *floats
     options: {block_size: 16, window: 4, summary: 1}
     blocks: &gathered
-      - {block: [64, 64], num_stages: 2, ahead_kb: 256}
+      - {block: [64, 64], num_stages: 2, ahead_kb: 1024}
       - {block: [64, 128], num_stages: 2}
       - {block: [64, 64], num_stages: 1, ahead_kb: 2048}
   - kernel: block_sparse_matmul  # when does splitting beat the dense product?

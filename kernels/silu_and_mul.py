@@ -1,6 +1,10 @@
 """SwiGLU's activation: m x n in, m x n/2 out."""
 
+import importlib
+import sys
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,10 +59,22 @@ def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> 
     _silu_and_mul[(triton.cdiv(out.numel(), block),)](out, gate, up, *path, block, **launch)
 
 
-def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
+@cache
+def _import_liger() -> ModuleType | None:
+    # It imports these only to see what is installed, which takes 7 s and 200 MB. None refuses an import.
+    hidden = {"peft", "transformers"} - sys.modules.keys() if torch.cuda.is_available() else set()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        from liger_kernel.ops import swiglu
+        return importlib.import_module("liger_kernel.ops.swiglu")
     except ImportError:
+        return None
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
+    if not (swiglu := _import_liger()):
         return {}
     # Liger wants two contiguous tensors. It gets them for free, outside the timing.
     gate, up = (half.contiguous() for half in halves(x))

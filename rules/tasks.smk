@@ -1,29 +1,11 @@
-rule compile:
-    """Fill the compilers' caches on up to 16 cores. It holds them all, so nothing is timed meanwhile."""
-    output:
-        "results/.compiled-on-{cores,[0-9]+}",
-    log:
-        "results/logs/compile-{cores}.log",
-    priority: 1_000_000_000
-    conda:
-        MEASURE_ENV
-    threads: 1_000_000  # Snakemake cuts this down to --cores
-    resources:
-        gpu=STUDY.gpus,
-    params:
-        command=on_worker(),
-    message:
-        "Compile on {wildcards.cores} cores"
-    shell:
-        "{params.command} --output {output:q} --log {log:q}"
-
-
 rule ceilings:
     """Measure the GPU's copy bandwidth and matrix throughput."""
     output:
         "results/tasks/ceilings-{key}.parquet",
     log:
         "results/logs/ceilings-{key}.log",
+    # First, so that cuBLAS takes its memory before the cells, and the helpers start beside a settled measurer.
+    priority: 1_000_000_000
     conda:
         MEASURE_ENV
     resources:

@@ -14,8 +14,11 @@ def main() -> None:
     parser.add_argument("--plan", required=True)
     parser.add_argument("--address", required=True, help="the socket's path")
     parser.add_argument("--listener", type=int, required=True, help="the listening socket's descriptor")
+    parser.add_argument("--gpus", type=int, default=1, help="how many workers the run has")
+    parser.add_argument("--slot", type=int, default=0, help="which of them this is")
     arguments = parser.parse_args()
-    serve(Plan.read(arguments.plan), socket.socket(fileno=arguments.listener), arguments.address)
+    listener, share = socket.socket(fileno=arguments.listener), slice(arguments.slot, None, arguments.gpus)
+    serve(Plan.read(arguments.plan), listener, arguments.address, share)
 
 
 if __name__ == "__main__":

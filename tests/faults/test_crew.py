@@ -1,112 +1,186 @@
-"""What the worker's children do at the same time. The processes are real; their tasks only leave a note."""
+"""What the worker's children do at the same time. The processes are real, and so is the compiling."""
 
 import os
+import time
 from contextlib import chdir, suppress
 from dataclasses import replace
+from pathlib import Path
 
+import psutil
 import pytest
+import torch
+import triton
 
-from cells import bundled, make_cell
+from cells import DEVICE, kernel_file, make_cell
 from kernelgrid.spec import Environment, Plan, PlannedCell, Timing
 from kernelgrid.store import read_table
 from kernelgrid.worker import crew as crew_module
 from kernelgrid.worker.child import Abandoned
-from kernelgrid.worker.crew import Crew
 from kernelgrid.worker.jobs import Jobs
 from probes import has_ended, wait_for
 
-GPU = Environment("cuda", "Stand-in", "", "")
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a process that has used the GPU cannot fork")
 
-
-def cell(kernel="sigmoid", size=8, block=1, **more):
-    return replace(make_cell(bundled(kernel), (size,), tuning={"block": block}, **more), environment=GPU)
+HERE = Environment("cpu", "", str(torch.__version__), triton.__version__)
+# Only helpers run it: the measurer is a stand-in. A size chooses what goes wrong.
+KERNEL = """
+import os, time, torch
+def note(event, size):
+    with open("notes", "a") as file:
+        file.write(f"{event},{size},{os.getpid()}\\n")
+def inputs(case): return (torch.ones(case.shape),)
+def reference(x): return x * 2
+def kernel(x, *, block):
+    note("launched", len(x))
+    time.sleep(600 if len(x) == 99 else 0.1)
+    if len(x) == 66:
+        os._exit(1)
+    note("finished", len(x))
+"""
 
 
 def never():
     return False
 
 
-@pytest.fixture
-def notes(tmp_path):
-    file = tmp_path / "notes"
-    file.touch()
-    return lambda: [line.split(",") for line in file.read_text().splitlines()]
+def notes(event):
+    with Path("notes").open() as file:
+        rows = [line.split(",") for line in file]
+    return [(int(size), int(pid)) for name, size, pid in rows if name == event]
 
 
-@pytest.fixture
-def crew(tmp_path, monkeypatch, notes):
-    def perform(environment, task, subject, own_processes, report):
-        case = (subject[0] if task == "compile" else subject).case if subject else None
-        name = f"{case.kernel} {case.shape[0]}" if case else ""
-        with (tmp_path / "notes").open("a") as file:
-            file.write(f"{task},{name},{os.getpid()}\n")
-        if task.startswith("load"):
-            wait_for(lambda: sum(n[0].startswith("load") and n[1] == name for n in notes()) == 2, "the other")
-        if name == "sigmoid 666":
+def stand_in(environment, task, cell, own_processes, report):
+    size, others = cell.case.shape[0], set(psutil.Process().parent().children()) - {psutil.Process()}
+    helpers = [each for each in others if each.pid in {pid for _, pid in notes("launched")}]
+    with Path("notes").open("a") as file:
+        file.write(f"{task},{size},{os.getpid()}\n")
+    if task == "load":
+        time.sleep({999: 600}.get(size, 0.25))
+        if size == 666:
             os._exit(1)
-        if name == "sigmoid 999":
-            wait_for(never, "nothing")
-
-    monkeypatch.setattr(crew_module, "perform", perform)
-    made = Crew(Plan(GPU, ()))
-    yield made
-    made.stop()
-
-
-def test_the_measurer_takes_its_memory_first_and_then_both_load_at_once(crew, notes):
-    crew.load(cell(), never)
-    assert notes()[0] == ["reserve", "", str(crew.measurer.pid)]
-    assert {task: int(pid) for task, _, pid in notes()[1:]} == {
-        "load for checks": crew.measurer.pid,
-        "load for host times": crew.host.pid,
-    }
+    elif size == 777 and helpers:
+        report(outcome="error", reason="out of memory in the reference")
+    else:
+        wait_for(lambda: all(each.status() == "stopped" for each in helpers), "the helpers to stop")
+        at_work = len(notes("launched")) - len(notes("finished"))
+        report(outcome="measured", reason="", notes=f"{at_work} at work, {own_processes - 1} helpers")
 
 
-def test_a_new_measurer_starts_alone(crew):
-    crew.load(cell(), never)
-    host = crew.host.pid
-    crew.measurer.stop()
-    crew.ask(crew.measurer, "cell", cell(), 60, never)
-    assert has_ended(host)
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """Makes the jobs of one cell for each size."""
+    real, made = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
+    monkeypatch.setattr(crew_module, "perform", stand_in)
+    path = kernel_file(tmp_path, KERNEL)
+    (tmp_path / "notes").touch()
+
+    def jobs(sizes, cores=2, share=slice(None), timeout_s=60, **more):
+        cells = [
+            replace(make_cell(path, (size,), tuning={"block": 1}, **more), environment=HERE) for size in sizes
+        ]
+        planned = tuple(PlannedCell(cell, f"{cell.case.shape[0]}.parquet") for cell in cells)
+        made.append(Jobs(Plan(HERE, planned, timeout_s=timeout_s), cores, share))
+        return made[-1]
+
+    with chdir(tmp_path):
+        yield jobs
+    for each in made:
+        each.crew.stop()
 
 
-@pytest.mark.parametrize(
-    "more", [{"timing": Timing(isolation="process")}, {"timing": Timing(timer="do_bench")}, {"edge": "empty"}]
-)
-def test_nothing_is_loaded_for_a_cell_that_needs_one_process(crew, notes, more):
-    crew.load(cell(**more), never)
-    assert notes() == [] and not crew.host.pid
+def run(jobs, size, abandoned=never):
+    jobs.run(f"{size}.parquet", "log", abandoned)
+    return read_table(f"{size}.parquet").to_pylist()[0]
+
+
+def let_the_helpers_finish(jobs):
+    def finished():
+        jobs.crew.load(jobs.plan.cells[0].cell, never)
+        return not jobs.crew.helpers
+
+    wait_for(finished, "the helpers to finish")
+
+
+def helper_pids(jobs):
+    return [each.pid for each in jobs.crew.helpers.gates]
+
+
+def test_no_helper_runs_or_has_a_launch_under_way_while_a_cell_is_measured(study):
+    jobs = study(range(1, 60))
+    said = [run(jobs, size)["notes"] for size in range(1, 9)]
+    assert said == ["0 at work, 0 helpers"] + ["0 at work, 2 helpers"] * 7
+    assert notes("finished")
+
+
+def test_each_coming_case_is_compiled_once_and_then_the_helpers_leave(study):
+    jobs = study(range(1, 8), cores=3)
+    run(jobs, 1)
+    let_the_helpers_finish(jobs)
+    assert sorted(size for size, _ in notes("finished")) == list(range(2, 8))
+    pids = {pid for _, pid in notes("finished")}
+    assert len(pids) <= 3 and all(map(has_ended, pids)) and jobs.crew.measurer.is_alive()
+
+
+def test_the_workers_of_several_gpus_divide_the_cases(study):
+    jobs = study(range(1, 8), share=slice(1, None, 2))
+    run(jobs, 1)
+    let_the_helpers_finish(jobs)
+    assert sorted(size for size, _ in notes("finished")) == [4, 6]
+
+
+@pytest.mark.parametrize("size", [66, 99])
+def test_a_kernel_that_crashes_or_hangs_a_helper_costs_only_that_helper(study, size):
+    jobs = study([1, 2, size, 3], cores=1, timeout_s=4)
+    run(jobs, 1)
+    let_the_helpers_finish(jobs)
+    let_the_helpers_finish(jobs)
+    assert [size for size, _ in notes("finished")] == [2, 3]
+    assert run(jobs, 2)["outcome"] == "measured"
+
+
+@pytest.mark.parametrize("more", [{"cores": 0}, {"timing": Timing(isolation="process")}])
+def test_there_are_no_helpers_without_cores_or_a_lasting_measurer(study, more):
+    jobs = study(range(1, 9), **more)
+    assert [run(jobs, size)["notes"] for size in (1, 2)] == ["0 at work, 0 helpers"] * 2
+    assert not notes("load")
+
+
+def started(study, size, **more):
+    jobs = study([1, 2, *range(100, 150), size], **more)
+    run(jobs, 1), run(jobs, 2)
+    assert len(helper_pids(jobs)) == 2
+    return jobs, helper_pids(jobs)
+
+
+def test_a_new_measurer_starts_alone(study):
+    jobs, helpers = started(study, 3)
+    jobs.crew.measurer.stop()
+    assert run(jobs, 3)["notes"] == "0 at work, 0 helpers" and all(map(has_ended, helpers))
+
+
+def test_a_cell_that_lacks_memory_is_tried_again_without_the_helpers(study):
+    jobs, helpers = started(study, 777)
+    wait_for(lambda: jobs.crew.load(jobs.plan.cells[0].cell, never) and notes("launched"), "a launch")
+    assert run(jobs, 777)["outcome"] == "measured" and all(map(has_ended, helpers))
 
 
 @pytest.mark.parametrize(("size", "outcome"), [(666, "error"), (999, "timeout")])
-def test_a_crash_or_hang_while_loading_is_the_cells_result(crew, notes, tmp_path, size, outcome):
-    failing, output = cell(size=size), str(tmp_path / "cell.parquet")
-    jobs = Jobs(Plan(GPU, (PlannedCell(failing, output),), timeout_s=3), spare_cores=True)
-    with chdir(tmp_path):
-        jobs.run(output, "log", never)
-    assert read_table(output)["outcome"].to_pylist() == [outcome]
-    assert len(notes()) == 3 and all(has_ended(int(pid)) for *_, pid in notes())
+def test_a_crash_or_hang_while_loading_is_the_cells_result(study, size, outcome):
+    jobs, helpers = started(study, size, timeout_s=4)
+    assert run(jobs, size)["outcome"] == outcome
+    assert size not in dict(notes("cell")) and all(map(has_ended, helpers))
 
 
-def test_children_that_loaded_an_edited_file_are_not_kept(crew):
-    edited = cell()
-    crew.load(replace(edited, source=replace(edited.source, digest="as planned")), never)
-    assert not crew.measurer.pid and not crew.host.pid
+def test_children_that_loaded_an_edited_file_are_not_kept(study):
+    jobs, helpers = started(study, 3)
+    cell = jobs.plan.cells[-1].cell
+    jobs.crew.load(replace(cell, source=replace(cell.source, digest="as planned")), never)
+    assert not jobs.crew.measurer.pid and all(map(has_ended, helpers))
 
 
-def test_a_run_that_ends_while_loading_leaves_no_process(crew, notes):
+def test_a_run_that_ends_while_loading_leaves_no_process(study):
+    jobs, helpers = started(study, 999)
     with suppress(Abandoned):
-        crew.load(cell(size=999), lambda: len(notes()) == 3)
-    assert len(notes()) == 3 and all(has_ended(int(pid)) for *_, pid in notes())
-
-
-@pytest.mark.parametrize("cores", [2, 5])
-def test_compiling_ahead_takes_each_case_once_and_never_in_a_lasting_child(crew, notes, cores):
-    sizes = range(10, 20)
-    cells = [cell(name, size, block) for name in ("add", "where") for size in sizes for block in (1, 2)]
-    crew.compile_ahead(cells, cores, never)
-    compiled = [(name, int(pid)) for task, name, pid in notes() if task == "compile"]
-    assert sorted(name for name, _ in compiled) == [f"{name} {n}" for name in ("add", "where") for n in sizes]
-    assert all(has_ended(pid) for _, pid in compiled) and len({pid for _, pid in compiled}) <= cores
-    assert [name for task, name, _ in notes() if task == "load for checks"] == ["add 10", "where 10"]
-    assert not has_ended(crew.measurer.pid)
+        run(jobs, 999, lambda: 999 in dict(notes("load")))
+    assert all(map(has_ended, [*helpers, notes("load")[-1][1]]))

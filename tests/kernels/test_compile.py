@@ -26,7 +26,9 @@ def build(target, cells):
 
 def aligned_cell(name, dtype):
     if "matmul" in name:
-        return make_cell(bundled(name), (8, 128, 64), dtype, {"block": 64, "ahead_kb": 64})
+        return make_cell(
+            bundled(name), (8, 128, 64), dtype, {"block": 64, "ahead_kb": 256 if dtype == "float32" else 128}
+        )
     return make_cell(bundled(name), (16, 2048), dtype, {"block": 2048})
 
 

@@ -26,13 +26,13 @@ def test_every_request_is_aligned_and_inside_its_tensor(ahead_kb, programs, leng
 def test_only_contiguous_aligned_inputs_on_hopper_or_later_are_prefetched():
     x = torch.empty(65, 1024, dtype=torch.float16)
     whole = x[:64]
-    assert lead_on(90, 16, 64, whole, whole) == lead_on(100, 16, 64, whole, whole) == (4, 2048, 2048)
-    assert lead_on(80, 16, 64, whole) is lead_on(None, 16, 64, whole) is lead_on(90, 0, 64, whole) is None
+    assert lead_on(90, 32, 64, whole, whole) == lead_on(100, 32, 64, whole, whole) == (8, 2048, 2048)
+    assert lead_on(80, 32, 64, whole) is lead_on(None, 32, 64, whole) is lead_on(90, 0, 64, whole) is None
     for other in (whole.T, whole[:1].expand(64, -1), x.view(-1)[1:]):
-        assert lead_on(90, 16, 64, whole, other) is None
+        assert lead_on(90, 32, 64, whole, other) is None
 
 
 @pytest.mark.parametrize("name", ["batch_matmul", "block_sparse_matmul"])
 def test_a_prefetching_tuning_is_right_on_a_ragged_shape(name):
-    row = run_cell(bundled(name), (5, 40, 24), "float16", {"block": 32, "ahead_kb": 8})
+    row = run_cell(bundled(name), (15, 40, 24), "float16", {"block": 32, "ahead_kb": 16})
     assert row["status"] == "ok", row["reason"]

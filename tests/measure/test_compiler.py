@@ -1,10 +1,11 @@
 """The compile baseline's hold on Inductor, whose internals may change with any release of torch."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
-from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime import compile_tasks, triton_heuristics
 
 from cells import ROOT
 from kernelgrid.measure.compiler import tune, tuning_postponed
@@ -66,3 +67,21 @@ assert "torch._inductor.compile_fx" in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "src", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_inductors_assembler_is_not_left_for_the_next_kernel(tmp_path, monkeypatch):
+    for folder in ("bin", "torch/bin"):  # releases differ in where they look
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "ptxas").touch(0o755)
+    monkeypatch.setattr(compile_tasks, "__file__", str(tmp_path / "torch/runtime/compile_tasks.py"))
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    for _ in range(2):
+        with tuning_postponed():
+            compile_tasks._set_triton_ptxas_path()
+            assert os.environ["TRITON_PTXAS_PATH"].startswith(str(tmp_path))
+        assert "TRITON_PTXAS_PATH" not in os.environ
+
+    monkeypatch.setenv("TRITON_PTXAS_PATH", "the user's")
+    with tuning_postponed():
+        compile_tasks._set_triton_ptxas_path()
+    assert os.environ["TRITON_PTXAS_PATH"] == "the user's"

@@ -7,14 +7,14 @@ import torch
 from torch._dynamo.utils import counters
 
 from cells import DEVICE, bundled, device, kernel_file, make_cell
-from kernelgrid.measure import timing
+from kernelgrid.measure import timing, tracing
 from kernelgrid.measure.cell import Session, measure_cell, measure_host_times
 from kernelgrid.measure.compiler import compiled
 from kernelgrid.measure.copies import copies
 from kernelgrid.measure.device import Interpreter
 from kernelgrid.measure.kernel_file import load as load_file
 from kernelgrid.measure.timers import Timer
-from kernelgrid.worker.ahead import compile_case, load_for_checks, load_for_host_times
+from kernelgrid.worker.ahead import compile_case, load_case
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the real timers are tested instead")
 
@@ -35,6 +35,7 @@ def session(monkeypatch):
     device()
     monkeypatch.setattr(timing, "TIMERS", {"cupti": Canned})
     monkeypatch.setattr(timing, "Flush", lambda *args, **kwargs: None)
+    monkeypatch.setattr(tracing, "profiled", False)
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
     return Session(Timed("cpu"))
@@ -55,10 +56,22 @@ def test_every_provider_gets_a_row_and_the_faster_copy_counts(session):
     assert (times["kernel"]["bytes"], times["kernel"]["flops"]) == (2 * (2 * 512 + 1024), 2 * 1024 * 16)
 
 
-def test_host_times_never_come_from_a_profiled_process(session):
+def test_the_baselines_host_times_are_taken_once_per_case(session):
+    first, second, other = (
+        {each["provider"]: each["host_us"] for each in measured(measure_cell, session, cell)["times"]}
+        for cell in (
+            make_cell(bundled("sigmoid"), (4, width), "float16", {"block": 32}) for width in (8, 8, 4)
+        )
+    )
+    assert first["eager"] == second["eager"] != other["eager"]
+    assert first["kernel"] != second["kernel"]
+
+
+def test_host_times_never_come_from_a_profiled_process(session, monkeypatch):
     cell = make_cell(bundled("sigmoid"), (4, 8), "float16", {"block": 32})
-    first, second = (measured(measure_cell, session, cell)["times"] for _ in range(2))
-    assert all(each["host_us"] > 0 for each in first)
+    assert all(each["host_us"] > 0 for each in measured(measure_cell, session, cell)["times"])
+    monkeypatch.setattr(tracing, "profiled", True)
+    second = measured(measure_cell, session, cell)["times"]
     assert all(each["host_us"] is None for each in second)
     host_us = measured(measure_host_times, Session(Timed("cpu")), cell)["host_us"]
     assert set(host_us) == {each["provider"] for each in second}
@@ -80,9 +93,8 @@ def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
 @pytest.mark.parametrize(
     ("load", "step"),
     [
-        (load_for_checks, measure_cell),
-        (load_for_host_times, measure_host_times),
-        (lambda session, cell, report: compile_case(session, [cell], report), measure_host_times),
+        (load_case, measure_cell),
+        (lambda session, cell, report: compile_case(session, [cell]), measure_host_times),
     ],
 )
 def test_a_case_that_was_loaded_is_not_compiled_again(session, load, step):
@@ -102,8 +114,7 @@ def test_the_copy_reads_the_kernels_own_input_if_that_is_large_enough():
     assert copies(1024, (x,), cpu)["copy"]().nbytes == 512
 
 
-@pytest.mark.parametrize("load", [load_for_checks, load_for_host_times])
-def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
+def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path):
     source = """
     import torch
     seen = []
@@ -115,5 +126,5 @@ def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
         return {"tuned": lambda x: seen.append("peer")}
     """
     path = kernel_file(tmp_path, source)
-    measured(load, session, make_cell(path, (8,)))
+    measured(load_case, session, make_cell(path, (8,)))
     assert load_file(str(path)).module.seen == ["peers()"]

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from kernelgrid.measure import timing
+from kernelgrid.measure.activity import Activity
 from kernelgrid.measure.device import Health
 from kernelgrid.measure.sampling import is_tight, median_interval, sample_until_tight
-from kernelgrid.measure.timers import Activity, Cupti, Timer, TimerFailed, attribute
+from kernelgrid.measure.timers import Cupti, Timer, TimerFailed, attribute
 from kernelgrid.spec import Timing
 
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
 
-from cells import bundled, device, kernel_file, make_cell, run_cell
-from kernelgrid.measure import timers
+from cells import ROOT, bundled, device, kernel_file, make_cell, run_cell
+from kernelgrid.measure import timers, tracing
 from kernelgrid.measure.cell import Session, measure_cell
 from kernelgrid.measure.compiler import compiled, tune, tuning_postponed
 from kernelgrid.measure.flush import span_of
@@ -95,7 +95,7 @@ def test_an_eviction_hint_cannot_keep_the_input_warm():
 
 
 def test_without_cupti_the_graph_timer_takes_over(monkeypatch):
-    monkeypatch.setattr(timers, "device_activities", lambda profiler: [])
+    monkeypatch.setattr(timers, "trace", lambda device, work: [])
     row = timed(spin(200))
     assert row["timer"] == "cuda_graph" and "timer_fallback" in row["flags"]
     assert row["time_us"] == pytest.approx(200, rel=0.03)
@@ -140,20 +140,27 @@ def inputs(case): return (torch.randn(case.shape, device=case.device),)
 def reference(x): return x * 2
 def kernel(out, x, *, keep):
     torch.mul(x, 2, out=out)
-    if torch.autograd.profiler._is_profiler_enabled:
-        seen.append((x.data_ptr(), out.data_ptr()))
+    seen.append((x.data_ptr(), out.data_ptr()))
     kept.extend([x] * keep)
 """
 
 
-def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path):
+def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path, monkeypatch):
     session, path = Session(device(), baselines=False), kernel_file(tmp_path, ADDRESSES)
-    seen = load(str(path)).module.seen
+    seen, while_timed = load(str(path)).module.seen, set()
+
+    def watched(device, work):
+        seen.clear()
+        activities = tracing.trace(device, work)
+        while_timed.update(seen)
+        return activities
+
+    monkeypatch.setattr(timers, "trace", watched)
 
     def addresses(size, keep=False):
-        seen.clear()
+        while_timed.clear()
         measure_cell(session, make_cell(path, (size,), tuning={"keep": keep}), lambda **_: None)
-        return set(seen)
+        return set(while_timed)
 
     first = {size: addresses(size) for size in (1000, 3 << 20)}
     assert all(len(each) == 1 for each in first.values())
@@ -180,3 +187,28 @@ def test_the_compile_baseline_runs_its_faster_variant():
     tune(call, time_us)
     assert max(variants_us) > 1.1 * min(variants_us)
     assert timed(call)["time_us"] == pytest.approx(min(variants_us), rel=0.03)
+
+
+def test_cupti_and_torchs_profiler_see_the_same_work():
+    """In a new process, because CUPTI is not read directly once torch's profiler has run."""
+    script = """
+import torch
+from kernelgrid.measure import tracing
+from kernelgrid.measure.device import open_device
+device, x, side = open_device("cuda"), torch.ones(1 << 28, device="cuda"), torch.cuda.Stream()
+def work():
+    x.neg(), x.clone(), x.cumsum(0)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.neg_()
+work()
+direct = sorted(tracing.trace(device, work), key=lambda each: each.launch)
+assert not tracing.profiled
+for later in tracing.through_torch(device, work), tracing.trace(device, work):
+    for ours, torchs in zip(direct, sorted(later, key=lambda each: each.launch), strict=True):
+        us = [(each.end_ns - each.start_ns) / 1e3 for each in (ours, torchs)]
+        assert ours.stream == torchs.stream and abs(us[0] - us[1]) < 0.05 * us[1] + 3, (ours, torchs)
+assert len({each.stream for each in direct}) == 2
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "src", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

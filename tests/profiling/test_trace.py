@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from cells import DEVICE, device, kernel_file, make_cell
+from kernelgrid.measure import tracing
 from kernelgrid.measure.cell import Session
 from kernelgrid.profiling.operators import operator_rows
 from kernelgrid.profiling.trace import ACTIVE_STEPS, profile_cell, record
@@ -73,19 +74,20 @@ def test_the_trace_has_the_active_steps_with_shapes_memory_and_stacks(tmp_path):
 @pytest.fixture
 def profiled(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tracing, "profiled", False)
     session, fields = Session(device()), {}
     profile_cell(
         session, make_cell(kernel_file(tmp_path, DOUBLE), (4, 8), tuning={"block": 32}), fields.update
     )
-    return session, fields["rows"]
+    return fields["rows"]
 
 
 def test_a_profiled_process_takes_no_more_host_times(profiled):
-    assert profiled[0].profiled
+    assert tracing.profiled
 
 
 @pytest.mark.gpu
 def test_both_providers_have_device_time(profiled):
-    rows = {(row["provider"], row["name"]): row for row in profiled[1]}
+    rows = {(row["provider"], row["name"]): row for row in profiled}
     assert rows["kernel", "_double"]["device_us"] == pytest.approx(rows["kernel", ""]["device_us"])
     assert rows["eager", "aten::mul"]["device_us"] > 0

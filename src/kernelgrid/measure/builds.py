@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction
@@ -35,11 +36,8 @@ def watch_builds(code_format: str, report: Callable[..., None]) -> Iterator[None
             )
         return kernel
 
-    JITFunction.run = watched
-    try:
+    with patch.object(JITFunction, "run", watched):
         yield
-    finally:
-        JITFunction.run = launch
 
 
 def _describe(kernel: Any, elapsed_s: float, code_format: str) -> dict[str, Any]:

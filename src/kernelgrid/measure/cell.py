@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelgrid.measure import interpreter, kernel_file
+from kernelgrid.measure import interpreter, kernel_file, tracing
 from kernelgrid.measure.arena import arena_of
 from kernelgrid.measure.bench import Bench, StrayWrite, output_layouts
 from kernelgrid.measure.builds import watch_builds
@@ -23,6 +23,7 @@ from kernelgrid.measure.operator import FileError, Operator
 from kernelgrid.measure.providers import baselines, load_baselines, work
 from kernelgrid.measure.sampling import host_times_us
 from kernelgrid.measure.tensors import Inputs, copy_of, map_tensors, tensors_in
+from kernelgrid.measure.timers import Call
 from kernelgrid.measure.timing import time_alone, time_providers
 from kernelgrid.measure.trial import Trial, prepare_trial
 from kernelgrid.spec import CaseSpec, Cell, digest, to_json
@@ -38,7 +39,6 @@ class Session:
     device: Device
     own_processes: int = 1
     baselines: bool = True  # without them, only the kernel is timed
-    profiled: bool = False  # launches are slower from then on, so host times must come from another process
     tainted: bool = False  # the process must serve no further cell
     settled_bytes: int = 0  # its resident memory after its first cell
     case_key: str = ""
@@ -167,8 +167,7 @@ def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[
     calls = {"kernel": partial(bench.kernel, *inputs)} | others
     calls |= copies(moved, inputs, operator.case.device, home)
     calls["kernel"]()
-    host_us = {} if session.profiled else host_times_us(device, calls, bench.restore)
-    session.profiled |= cell.timing.timer == "cupti"
+    host_us = {} if tracing.profiled else _host_times(session, calls, bench.restore)
 
     spans = [span_of(each.body) for each in bench.buffers.values()]
     if operator.file.takes_out and cell.timing.timer != "do_bench":  # which could count the allocation
@@ -187,6 +186,13 @@ def _time(session: Session, cell: Cell, bench: Bench, moved: int) -> tuple[list[
     rows, more = time_providers(device, calls, spans, cell.timing, restore, session.own_processes, home)
     rows = [row | {"host_us": host_us.get(row["provider"])} for row in with_the_faster_copy(rows)]
     return rows, notes + more
+
+
+def _host_times(session: Session, calls: dict[str, Call], restore: Callable[[], None]) -> dict[str, float]:
+    # The baselines do not depend on the tuning, so theirs are taken once per case.
+    untimed = {name: call for name, call in calls.items() if name == "kernel" or name not in session.host_us}
+    session.host_us |= host_times_us(session.device, untimed, restore)
+    return session.host_us
 
 
 def _allocate(layouts: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -218,9 +224,8 @@ def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
 
         kernel()
         calls = {"kernel": kernel}
-        if not session.host_us:  # the baselines do not depend on the tuning
+        if not session.host_us:
             calls |= baselines(operator, session.case_key, inputs)[0]
             moved = work(operator, inputs, results)["bytes"]
             calls["copy"] = copies(moved, inputs, operator.case.device)["copy"]
-        session.host_us |= host_times_us(session.device, calls, restore)
-        report(host_us=session.host_us)
+        report(host_us=_host_times(session, calls, restore))

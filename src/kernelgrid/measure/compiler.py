@@ -2,11 +2,11 @@
 
 import importlib
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,7 @@ import torch._dynamo
 import torch._inductor.config
 import triton
 
+from kernelgrid.measure.forgetting import forget_compilations
 from kernelgrid.measure.timers import Call
 
 # Inductor's kernels that run their first variant for now, each with all of its variants.
@@ -34,35 +35,58 @@ def load_compilers() -> None:
 def compiled(reference: Callable[..., Any], case_key: str) -> Callable[..., Any]:
     """Without the reset, the ninth shape would silently run in eager."""
     torch._dynamo.reset()
-    _forget_generated_modules()
+    forget_compilations()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._inductor.config.compile_threads = 1
     # A choice of variant that is kept on disk may have been made by another timer, or on a busy GPU.
     return torch.compile(reference, dynamic=False, options={"autotune_local_cache": False})
 
 
-def _forget_generated_modules() -> None:
-    """Inductor keeps each one for good, so the process would grow with every case."""
-    from torch._inductor.codecache import PyCodeCache
-
-    for module in (*PyCodeCache.modules, *PyCodeCache.modules_no_attr.values()):
-        sys.modules.pop(module.__name__, None)
-    PyCodeCache.cache_clear()
+@contextmanager
+def tuning_postponed() -> Iterator[None]:
+    """Around a call that may compile the baseline. It times nothing, so others may use the GPU meanwhile."""
+    with postponing_choices(), _with_its_own_assembler(), _without_log_entries():
+        yield
 
 
 @contextmanager
-def tuning_postponed() -> Iterator[None]:
-    """Compiles without timing anything, so that other processes may use the GPU meanwhile."""
+def postponing_choices() -> Iterator[None]:
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     def postpone(kernel: Any, *arguments: Any, **keywords: Any) -> None:
         _undecided[kernel], kernel.launchers = kernel.launchers, kernel.launchers[:1]
 
-    with (
-        _replaced(CachingAutotuner, "autotune_to_one_config", postpone),
-        # It empties the CPU's caches for the sake of a log line: half the cost of a cached compilation.
-        _replaced(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0),
-    ):
+    with patch.object(CachingAutotuner, "autotune_to_one_config", postpone):
+        yield
+
+
+@contextmanager
+def _with_its_own_assembler() -> Iterator[None]:
+    """Inductor gives Triton torch's ptxas for good, so a kernel's code would depend on what ran before it."""
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    chosen_by_user = "TRITON_PTXAS_PATH" in os.environ
+    _set_triton_ptxas_path.cache_clear()
+    try:
+        yield
+    finally:
+        if not chosen_by_user:
+            os.environ.pop("TRITON_PTXAS_PATH", None)
+
+
+@contextmanager
+def _without_log_entries() -> Iterator[None]:
+    """These only feed torch's logs, and are most of the cost of a cached compilation."""
+    from torch._inductor.codecache import FxGraphCachePickler
+
+    with ExitStack() as stack:
+        for owner, name, result in (
+            (torch._dynamo.guards, "profile_guard_manager", 0.0),
+            (torch._dynamo.utils, "_get_dynamo_config_for_logging", None),
+            (torch._dynamo.utils, "_scrubbed_inductor_config_for_logging", None),
+            (FxGraphCachePickler, "debug_lines", []),
+        ):
+            stack.enter_context(patch.object(owner, name, lambda *_, result=result: result, create=True))
         yield
 
 
@@ -76,15 +100,5 @@ def tune(call: Call, time_us: Callable[[Call], float]) -> None:
         kernel, variants = _undecided.popitem()
         kernel.launchers = variants
         kernel._cached_launcher = None  # torch 2.13's short cut to the variant that ran last
-    with _replaced(benchmarker, "benchmark", lambda fn, *_, **__: time_us(fn) / 1e3):
+    with patch.object(benchmarker, "benchmark", lambda fn, *_, **__: time_us(fn) / 1e3):
         call()
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

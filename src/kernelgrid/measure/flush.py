@@ -1,7 +1,7 @@
 """Emptying the L2 between timed calls."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,9 +61,10 @@ class Flush:
         scratch = _scratch(device)
         self._add(kernelgrid_flush, (len(scratch) // _BLOCK if cold else 1, 1, 1), scratch, _BLOCK)
 
-    def _add(self, kernel: Any, grid: tuple[int, int, int], *arguments: Any) -> None:
-        # The compiled handle launches in half the time, which keeps the host ahead of the device.
-        self.launches.append(partial(kernel[grid](*arguments)[grid], *arguments))
+    def _add(self, kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, constant: int) -> None:
+        # The compiled handle and a bare address launch in half the time, which keeps the host ahead.
+        launch = kernel[grid](memory, constant)[grid]
+        self.launches.append(lambda: launch(memory.data_ptr(), constant))
 
     def __call__(self) -> None:
         for launch in self.launches:

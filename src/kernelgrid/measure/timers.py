@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import triton.testing
 
+from kernelgrid.measure.activity import Activity
 from kernelgrid.measure.arena import Home
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.flush import Flush, kernelgrid_flush, kernelgrid_unpin
+from kernelgrid.measure.tracing import NoProfiler, trace
 
 Call = Callable[[], Any]
 Samples = dict[str, list[float]]
@@ -20,17 +21,6 @@ Samples = dict[str, list[float]]
 
 class TimerFailed(Exception):
     """This timer cannot time these calls; the next one may."""
-
-
-@dataclass(frozen=True)
-class Activity:
-    """One kernel, copy or fill that the device ran."""
-
-    name: str
-    launch: int  # rises in the order in which the host issued the work
-    stream: int
-    start_ns: int
-    end_ns: int
 
 
 @dataclass
@@ -72,34 +62,19 @@ class Cupti(Timer):
         steps: list[tuple[str | None, Call]] = []
         for name, count in schedule:
             steps += ([(None, self.restore)] if self.restore else []) + [(name, self.calls[name])] * count
-        profiler = torch.autograd.profiler.profile(
-            use_device=self.device.type, use_cpu=False, use_kineto=True
-        )
-        try:
-            profiler.__enter__()
-        except (RuntimeError, AssertionError) as error:
-            raise TimerFailed(f"the profiler does not start: {error}") from error
-        try:
+
+        def work() -> None:
             with self.home():
                 for _, call in steps:
                     self.flush()
                     fence()
                     call()
                     fence()
-        finally:
-            profiler.__exit__(None, None, None)
-        return [owner for owner, _ in steps], device_activities(profiler)
 
-
-def device_activities(profiler: Any) -> list[Activity]:
-    # The raw records: building the profiler's own event tree takes longer than the timing does.
-    return [
-        Activity(
-            each.name(), each.correlation_id(), each.device_resource_id(), each.start_ns(), each.end_ns()
-        )
-        for each in profiler.kineto_results.events()
-        if each.device_type() != torch.autograd.DeviceType.CPU
-    ]
+        try:
+            return [owner for owner, _ in steps], trace(self.device, work)
+        except NoProfiler as error:
+            raise TimerFailed(str(error)) from error
 
 
 def attribute(owners: list[str | None], activities: list[Activity]) -> Samples | None:

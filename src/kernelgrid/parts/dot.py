@@ -87,13 +87,16 @@ def _load(
 
 @triton.jit
 def _multiply(a: tl.tuple, b: tl.tuple, METHOD: tl.constexpr) -> tl.tuple:
+    # Only a dot's left operand can stay in registers. So where each new tile of B is worked on first,
+    # the product is taken as B times A, and transposed.
     if METHOD == "split":
-        cross = tl.dot(a[1], b[0].T, tl.dot(a[0], b[1].T))
-        scaled, exponent = tl.dot(a[0], b[0].T, cross * (1 / _LOW_SCALE)), a[2] + b[2]
-        return scaled * _power_of_two(exponent), tl.abs(exponent) < 127
+        cross = tl.dot(b[0], a[1].T, tl.dot(b[1], a[0].T))
+        scaled, exponent = tl.dot(b[0], a[0].T, cross * (1 / _LOW_SCALE)), a[2] + b[2]
+        return (scaled * _power_of_two(exponent)).T, tl.abs(exponent) < 127
+    elif METHOD == "tf32":
+        return tl.dot(b[0], a[0].T, input_precision="tf32").T, tl.full((), 1, tl.int1)
     else:
-        precision: tl.constexpr = "tf32" if METHOD == "tf32" else "ieee"
-        return tl.dot(a[0], b[0].T, input_precision=precision), tl.full((), 1, tl.int1)
+        return tl.dot(a[0], b[0].T, input_precision="ieee"), tl.full((), 1, tl.int1)
 
 
 @triton.jit

@@ -16,8 +16,6 @@ EDGES = f"{RESULTS}/edges"
 EDGE_LOGS = f"{LOGS}/edges"
 DAMAGED = f"{RESULTS}/damaged"
 PLANS = f"{RESULTS}/.plans"
-# Followed by a number of cores: the output of rule `compile`.
-COMPILED = f"{RESULTS}/.compiled-on-"
 STAMPS = f"{RESULTS}/.stamps"
 # The worker keeps a second link to each finished file here, and restores from it.
 SPARES = f"{RESULTS}/.finished"

@@ -15,7 +15,6 @@ from kernelgrid.plan.environment import (
     why_no_gpu,
 )
 from kernelgrid.plan.errors import ConfigError
-from kernelgrid.plan.layout import COMPILED
 from kernelgrid.plan.progress import ProgressFilter
 from kernelgrid.plan.prune import remember_config
 from kernelgrid.plan.scheduling import queue_a_second_job, speed_up_local_jobs, survive_sigterm
@@ -27,9 +26,9 @@ from kernelgrid.plan.upkeep import drop_spare, failed_files, lost_a_figure
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
 _HANDOVER = "planned_study"
 # Each compiling process takes some seconds to start, and holds a GPU context and one case's tensors.
-_MANY_JOBS, _MOST_COMPILERS = 30, 16
+_MANY_JOBS, _MOST_HELPERS = 30, 15
 # A worker serves these one at a time, however many have been started.
-_SERVED_IN_TURN = frozenset({"measure", "compile", "ceilings", "launch"})
+_SERVED_IN_TURN = frozenset({"measure", "ceilings", "launch"})
 
 
 def open_study(workflow: Any, home: Path) -> Study:
@@ -73,10 +72,11 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
     os.environ["KERNELGRID_RUN"] = str(os.getpid())
     speed_up_local_jobs(workflow.scheduler)
     measures = [job.rule.name for job in workflow.dag.needrun_jobs() if job.resources.get("gpu")]
-    if _cores(workflow) >= 2 * study.gpus:
-        os.environ["KERNELGRID_SPARE_CORES"] = "1"
-        if len(measures) >= _MANY_JOBS and _SERVED_IN_TURN.issuperset(measures):
-            queue_a_second_job(workflow.scheduler)
+    spare_cores = min(_cores(workflow) // study.gpus - 1, _MOST_HELPERS)
+    if spare_cores > 0 and len(measures) >= _MANY_JOBS and _SERVED_IN_TURN.issuperset(measures):
+        queue_a_second_job(workflow.scheduler)
+        if study.plan.environment.device != "cpu":
+            os.environ["KERNELGRID_SPARE_CORES"] = str(spare_cores)
     if measures and study.config.gpu and study.plan.environment.device != "cpu":
         software, device = _software(workflow, home), study.config.device
         if study.config.gpu not in (gpus := visible_gpus(software, device)):
@@ -86,18 +86,6 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
                 f"Error: gpu: {study.config.gpu!r} is asked for, but {found}. "
                 "Use a cluster profile, or remove the key."
             )
-
-
-def compile_ahead(workflow: Any, study: Study) -> list[str]:
-    """The output of rule `compile`, if there are cores to spare and enough to compile."""
-    if not workflow.local_exec or (cores := _cores(workflow)) == 1:
-        return []
-    missing = sum(not Path(path).exists() for path in study.outputs)
-    if missing < _MANY_JOBS or study.plan.environment.device == "cpu":
-        return []
-    marker = f"{COMPILED}{min(cores, _MOST_COMPILERS)}"
-    workflow.dag.forcefiles.add(marker)  # an earlier run's marker says nothing about today's cells
-    return [marker]
 
 
 def force_failed(workflow: Any, study: Study) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelgrid.atomic import replacing
+from kernelgrid.measure import tracing
 from kernelgrid.measure.cell import Report, Session, bare_kernel, draw, open_operator
 from kernelgrid.measure.device import Device
 from kernelgrid.measure.tensors import copy_of
@@ -21,7 +22,7 @@ WARMUP_STEPS, ACTIVE_STEPS = 3, 5
 
 def profile_cell(session: Session, cell: Cell, report: Report) -> None:
     """Writes the trace, and reports the operator table as `rows`."""
-    session.profiled = True
+    tracing.profiled = True
     report(stage="the profile")
     session.turn_to(cell)
     operator = open_operator(cell)

@@ -50,19 +50,11 @@ class Child:
         self.pid = 0
 
     def ask(self, request: tuple[Any, ...], timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
-        self.send(request)
-        return self.answer(timeout_s, abandoned)
-
-    def send(self, request: tuple[Any, ...]) -> None:
-        """Must be followed by `answer` or `stop`."""
-        if self.pid and self._has_died():
+        if not self.is_alive():
             self.stop()
-        if not self.pid:
             self._fork()
-        with suppress(OSError):  # it has died just now, which `answer` will say
+        with suppress(OSError):  # it has died just now, which the answer will say
             self.connection.send(request)
-
-    def answer(self, timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
         answer = Answer()
         try:
             self._follow(answer, timeout_s, abandoned)
@@ -94,6 +86,9 @@ class Child:
         os.close(self.output)
         self.pid = 0
         return os.waitstatus_to_exitcode(status)
+
+    def is_alive(self) -> bool:
+        return bool(self.pid) and not self._has_died()
 
     def _has_died(self) -> bool:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None

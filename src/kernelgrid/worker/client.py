@@ -1,14 +1,16 @@
-"""A job's side of the worker. It starts once per cell, so it imports little, all of it standard."""
+"""A job's side of the worker.
 
+It starts once per cell, and importing `json` and `socket` would take longer than all the rest of it.
+"""
+
+import _socket
 import fcntl
-import json
+import marshal
 import os
-import socket
 import stat
 import sys
 import time
 import zlib
-from contextlib import suppress
 
 
 class WorkerError(Exception):
@@ -25,21 +27,20 @@ def submit(worker_script: str, plan: str, output: str, log: str, gpus: int) -> N
     slot = _free_slot(name, gpus)
     address = f"{name}-{slot}.sock"
     command = [sys.executable, worker_script, "--plan", plan, "--address", address]
+    command += ["--slot", str(slot), "--gpus", str(gpus)]
     for _ in range(2):  # a worker may leave, or be killed, just as a job arrives
         if run and not os.access(f"/proc/{run}", os.F_OK):
-            with suppress(FileNotFoundError):  # made again just now, if this job outwaited the worker
-                os.unlink(f"{address}.lock")
+            _remove(f"{address}.lock")  # made again just now, if this job outwaited the worker
             raise WorkerError("the run has ended")
-        with _connect(address, command, slot if gpus > 1 else None) as connection:
+        with open(_connect(address, command, slot if gpus > 1 else None), "r+b", buffering=0) as connection:
             try:
-                connection.sendall(json.dumps({"output": output, "log": log}).encode() + b"\n")
-                reply = connection.makefile("rb").readline()
-            except ConnectionError:
+                marshal.dump((output, log), connection)
+                problem = marshal.loads(connection.read())
+            except (ConnectionError, EOFError):
                 continue
-        if reply:
-            if problem := json.loads(reply)["problem"]:
-                raise WorkerError(problem)
-            return
+        if problem:
+            raise WorkerError(problem)
+        return
     with open(f"{address}.log", errors="replace") as file:
         raise WorkerError(f"the worker ended twice without an answer. Its output:\n{file.read()[-4000:]}")
 
@@ -82,28 +83,34 @@ def try_lock(path: str, wait: bool = False) -> int | None:
     return None
 
 
-def _connect(address: str, command: list[str], device: int | None) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
+def _remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return
+
+
+def _connect(address: str, command: list[str], device: int | None) -> int:
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.connect(address)
     except (FileNotFoundError, ConnectionRefusedError):
-        with _listen(address) as listener:
+        with open(_listen(address), "rb") as listener:
             connection.connect(address)
-            _start(command, listener, f"{address}.log", device)
-    return connection
+            _start(command, listener.fileno(), f"{address}.log", device)
+    return connection.detach()
 
 
-def _listen(address: str) -> socket.socket:
+def _listen(address: str) -> int:
     """The job opens the socket and hands it over, so it need not poll while the worker imports torch."""
-    if os.path.lexists(address):
-        os.unlink(address)
-    listener = socket.socket(socket.AF_UNIX)
+    _remove(address)
+    listener = _socket.socket(_socket.AF_UNIX)
     listener.bind(address)
     listener.listen()
-    return listener
+    return listener.detach()
 
 
-def _start(command: list[str], listener: socket.socket, log: str, device: int | None) -> None:
+def _start(command: list[str], listener: int, log: str, device: int | None) -> None:
     import subprocess
 
     environment = dict(os.environ)
@@ -112,11 +119,11 @@ def _start(command: list[str], listener: socket.socket, log: str, device: int | 
     with open(log, "wb") as output:
         fcntl.flock(output, fcntl.LOCK_SH)  # inherited, so it is held for exactly as long as the worker lives
         subprocess.Popen(
-            [*command, "--listener", str(listener.fileno())],
+            [*command, "--listener", str(listener)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             env=environment,
-            pass_fds=[listener.fileno()],
+            pass_fds=[listener],
             start_new_session=True,  # Ctrl-C ends the job, and the worker then cleans up in order
         )

@@ -1,75 +1,66 @@
-"""The worker's two lasting children, and what they can do at the same time."""
+"""The worker's children, and which of them may run when."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from kernelgrid.spec import Cell, Plan
-from kernelgrid.worker.ahead import Backlog
 from kernelgrid.worker.child import Answer, Child
 from kernelgrid.worker.client import WorkerError
+from kernelgrid.worker.helpers import Helpers
 from kernelgrid.worker.tasks import perform
 
 TASK_TIMEOUT_S = 3600
 
 
 class Crew:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, spare_cores: int = 0, share: slice = slice(None)) -> None:
         self.plan = plan
-        self.serve = partial(perform, plan.environment)
-        # A profiled process launches slower ever after, so a second one, never profiled, takes host times.
-        self.measurer, self.host = Child(self.serve), Child(self.serve)
+        serve = partial(perform, plan.environment)
+        # After torch.profiler a process launches more slowly. Host times then come from a second one.
+        self.measurer, self.host = Child(serve), Child(serve)
+        self.helpers = Helpers(plan, spare_cores, share)
 
     def stop(self) -> None:
+        self.helpers.stop()
         self.measurer.stop()
         self.host.stop()
 
     def ask(
         self, child: Child, task: str, subject: Any, timeout_s: float, abandoned: Callable[[], bool]
     ) -> Answer:
+        if child is self.measurer and not child.is_alive():
+            self.stop()  # a new measurer gets the same pages as the last only if it is alone on the GPU
         other = self.host if child is self.measurer else self.measurer
-        if child is self.measurer and not child.pid:
-            other.stop()  # a new measurer gets the same pages as the last only if it is alone on the GPU
-        answer = child.ask((task, subject, 1 + bool(other.pid)), timeout_s, abandoned)
+        answer = child.ask((task, subject, 1 + bool(other.pid) + len(self.helpers)), timeout_s, abandoned)
         if problem := answer.fields.get("problem"):
             raise WorkerError(problem)
         return answer
 
     def load(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
-        """Has both children load a case at once, if both will need it. The answer is the measurer's."""
-        needs_both = cell.timing.timer == "cupti" and cell.timing.isolation == "worker"
-        if not needs_both or cell.case.edge or cell.environment.device == "cpu":
+        """Has the measurer load a case, while the helpers compile the next ones."""
+        if not self.helpers.backlog or cell.timing.isolation != "worker":
             return Answer()
-        self._start_measurer(abandoned)
-        self.host.send(("load for host times", cell, 2))
+        # They are not worth their start while a kernel crashes the measurer in every cell.
+        if not self.measurer.is_alive():
+            return Answer()
+        if not self.helpers:
+            self.helpers.start()
         try:
-            answer = self.ask(self.measurer, "load for checks", cell, self.plan.timeout_s, abandoned)
+            self.helpers.resume()
+            answer = self.ask(self.measurer, "load", cell, self.plan.timeout_s, abandoned)
+            self.helpers.pause(abandoned)
         except BaseException:
-            self.host.stop()
+            self.helpers.stop()
             raise
         if answer.ending or cell.source.has_changed():  # they would keep the changed code for good
             self.stop()
-        elif self.host.pid:
-            self.host.answer(self.plan.timeout_s, abandoned)
         return answer
 
-    def compile_ahead(self, cells: list[Cell], cores: int, abandoned: Callable[[], bool]) -> str:
-        """Two of the cores first serve the lasting children, to import what each kernel file needs."""
-        backlog = Backlog(cells)
-        early, late = (Child(partial(backlog.work_off, self.serve, self.plan.timeout_s)) for _ in range(2))
-        by_size = sorted(cells, key=lambda cell: math.prod(cell.case.shape), reverse=True)
-        try:
-            self._start_measurer(abandoned)
-            early.send((cores - 2,))
-            for smallest in {cell.source.path: cell for cell in by_size}.values():
-                self.load(smallest, abandoned)
-            late.send((2,))
-            return "".join(each.answer(TASK_TIMEOUT_S, abandoned).log for each in (early, late))
-        finally:
-            early.stop()
-            late.stop()
-
-    def _start_measurer(self, abandoned: Callable[[], bool]) -> None:
-        if not self.measurer.pid:
-            self.ask(self.measurer, "reserve", None, self.plan.timeout_s, abandoned)
+    def measure(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
+        answer = self.ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+        said = " ".join(answer.fields.get(name, "") for name in ("reason", "notes"))
+        if self.helpers and "out of memory" in said:  # they hold some of it
+            self.helpers.stop()
+            answer = self.ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+        return answer

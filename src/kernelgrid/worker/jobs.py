@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgrid import schema
-from kernelgrid.plan.layout import CELLS, COMPILED, PROFILES, SPARES
+from kernelgrid.plan.layout import CELLS, PROFILES, SPARES
 from kernelgrid.spec import CaseSpec, Cell, Plan, Task, to_json
 from kernelgrid.store import table_of, write_table
 from kernelgrid.worker.child import Answer
@@ -21,20 +21,14 @@ _TASK_SCHEMAS = {"ceilings": schema.CEILINGS, "launch": schema.LAUNCH}
 
 
 class Jobs:
-    def __init__(self, plan: Plan, spare_cores: bool = False) -> None:
-        self.plan, self.spare_cores = plan, spare_cores
+    def __init__(self, plan: Plan, spare_cores: int = 0, share: slice = slice(None)) -> None:
+        self.plan = plan
         self.case: CaseSpec | None = None  # of the latest cell
         self.subjects: dict[str, Cell | Task] = {each.path: each.cell for each in plan.cells if each.path}
         self.subjects |= {task.path: task for task in plan.tasks}
-        self.crew = Crew(plan)
+        self.crew = Crew(plan, spare_cores, share)
 
     def run(self, output: str, log: str, abandoned: Callable[[], bool]) -> None:
-        if output.startswith(COMPILED):
-            missing = [each.cell for each in self.plan.cells if each.path and not Path(each.path).exists()]
-            cores = int(output.removeprefix(COMPILED))
-            _write_log(Path(log), self.crew.compile_ahead(missing, cores, abandoned))
-            Path(output).touch()
-            return
         if (subject := self.subjects.get(output.replace(PROFILES, CELLS, 1))) is None:
             raise WorkerError(f"{output} is not in the plan: the config names no such cell any more")
         if output.startswith(PROFILES) and isinstance(subject, Cell):
@@ -96,10 +90,10 @@ class Jobs:
     def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         start = time.perf_counter()
         _require_planned_source(cell)
-        answer = self.crew.load(cell, abandoned) if self.spare_cores and cell.case != self.case else Answer()
+        answer = self.crew.load(cell, abandoned) if cell.case != self.case else Answer()
         self.case, text = cell.case, answer.log
         if not answer.ending:  # else the cell would only hang or crash again
-            answer = self.crew.ask(self.crew.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+            answer = self.crew.measure(cell, abandoned)
             text += answer.log
         fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []

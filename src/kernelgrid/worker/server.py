@@ -2,7 +2,7 @@
 
 import fcntl
 import gc
-import json
+import marshal
 import os
 import select
 import signal
@@ -42,7 +42,8 @@ def import_libraries(environment: Environment, compilers: bool = False) -> None:
     gc.enable()
 
 
-def serve(plan: Plan, listener: socket.socket, address: str) -> None:
+def serve(plan: Plan, listener: socket.socket, address: str, share: slice) -> None:
+    """`share` is this worker's part of the cases to compile ahead."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     run_has_ended = _watch_run()
     sockets = [listener]
@@ -56,7 +57,7 @@ def serve(plan: Plan, listener: socket.socket, address: str) -> None:
     import_libraries(plan.environment, compilers=plan.environment.device != "cpu")
     from kernelgrid.worker.jobs import Jobs
 
-    jobs = Jobs(plan, spare_cores="KERNELGRID_SPARE_CORES" in os.environ)
+    jobs = Jobs(plan, int(os.environ.get("KERNELGRID_SPARE_CORES", 0)), share)
     try:
         idle_since = time.monotonic()
         while not run_has_ended() and time.monotonic() - idle_since < _IDLE_S:
@@ -93,21 +94,22 @@ def _watch_run() -> Callable[[], bool]:
 
 def _answer(jobs: "Jobs", connection: socket.socket, run_has_ended: Callable[[], bool]) -> None:
     def abandoned() -> bool:
-        # A job sends one line, so its socket is readable again only when it has closed.
+        # A job sends one request, so its socket is readable again only when it has closed.
         return run_has_ended() or bool(select.select([connection], [], [], 0)[0])
 
     with suppress(ConnectionError):
         with connection.makefile("rb") as stream:
-            line = stream.readline()
-        if not line:
-            return
-        request, problem = json.loads(line), ""
+            try:
+                output, log = marshal.load(stream)
+            except EOFError:
+                return
+        problem = ""
         try:
-            jobs.run(request["output"], request["log"], abandoned)
+            jobs.run(output, log, abandoned)
         except Abandoned:
             problem = "the run has ended"
         except WorkerError as error:
             problem = str(error)
         except OSError as error:
-            problem = f"cannot write {request['output']}: {error.strerror or error}"
-        connection.sendall(json.dumps({"problem": problem}).encode() + b"\n")
+            problem = f"cannot write {output}: {error.strerror or error}"
+        connection.sendall(marshal.dumps(problem))

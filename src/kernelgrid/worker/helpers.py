@@ -1,0 +1,82 @@
+"""The worker's hold on its helpers: they run while the measurer loads a case, and are stopped otherwise."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from multiprocessing.process import BaseProcess
+from multiprocessing.synchronize import Lock
+from pathlib import Path
+
+from kernelgrid.spec import Cell, Plan
+from kernelgrid.worker.child import Abandoned, die_with_parent
+from kernelgrid.worker.helper import help_with
+
+_FORK = multiprocessing.get_context("fork")
+_POLL_S = 0.02
+
+
+class Helpers:
+    def __init__(self, plan: Plan, cores: int, share: slice) -> None:
+        self.plan, self.cores = plan, cores
+        # An autotuned kernel has no tuning here, and must not choose its own while others load the GPU.
+        tuned = (each for each in plan.cells if cores and each.path and each.cell.tuning)
+        missing = (each for each in tuned if not Path(each.path).exists())
+        # Cases that differ only in their options mostly share kernels, so they go to one helper.
+        kin = groupby(missing, lambda each: replace(each.cell.case, options={}))
+        self.backlog = [list(each) for _, each in kin][share]
+        self.taken = _FORK.Value("i", 1)  # the measurer is at the first already
+        self.gates: dict[BaseProcess, Lock] = {}
+
+    def __len__(self) -> int:
+        return len(self.gates)
+
+    def start(self) -> None:
+        """Must run in a process that has not touched the GPU, since it forks. They start out paused."""
+        for _ in range(min(self.cores, len(self.backlog) - self.taken.get_obj().value)):
+            (gate := _FORK.Lock()).acquire()
+            (helper := _FORK.Process(target=self._live, args=(gate,))).start()
+            os.setpgid(helper.pid or 0, 0)  # so that signals reach the compilers that it starts
+            self.gates[helper] = gate
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+        for gate in self.gates.values():
+            gate.release()
+
+    def pause(self, abandoned: Callable[[], bool]) -> None:
+        """Waits until none has work on the GPU. They then take no processor from the host times either."""
+        for helper, gate in list(self.gates.items()):
+            while helper.is_alive() and not gate.acquire(timeout=_POLL_S):
+                if abandoned():
+                    raise Abandoned
+            if not helper.is_alive():
+                del self.gates[helper]
+        self._signal(signal.SIGSTOP)
+
+    def stop(self) -> None:
+        self._signal(signal.SIGKILL)
+        while self.gates:
+            self.gates.popitem()[0].join()
+        self.taken = _FORK.Value("i", self.taken.get_obj().value)  # one may have died holding its lock
+
+    def _signal(self, number: int) -> None:
+        for helper in self.gates:
+            with suppress(ProcessLookupError):
+                os.killpg(helper.pid or 0, number)
+
+    def _live(self, gate: Lock) -> None:
+        die_with_parent()
+        help_with(self.plan, self._cases(), gate)
+
+    def _cases(self) -> Iterator[list[Cell]]:
+        while True:
+            with self.taken.get_lock():
+                self.taken.value = count = self.taken.value + 1
+            if count > len(self.backlog):
+                return
+            waiting = (each.cell for each in self.backlog[count - 1] if not Path(each.path).exists())
+            yield from (list(cells) for _, cells in groupby(waiting, lambda cell: cell.case))
