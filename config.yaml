@@ -80,13 +80,13 @@ experiments:
     blocks: &half_tiles  # ahead_kb: how far the products prefetch their inputs
       - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 1024}
       - {block: [128, 64], num_stages: 1}
-      - {block: [128, 128], num_warps: 8, num_stages: 4}
+      - {block: [128, 64], num_warps: 8, num_stages: 6}
   - <<: *products  # the same, with these keys replaced
     dtypes: [float32]
     blocks: &single_tiles
       - {block: [128, 64], num_stages: 1}
       - {block: [64, 64], num_stages: 1}
-      - {block: [128, 64], num_stages: 3}
+      - {block: [128, 64], num_stages: 2}
   - &narrow
     <<: *products
     shapes: [[64, 16, 128, 64]]
@@ -113,7 +113,7 @@ experiments:
     blocks: &gathered
       - {block: [64, 64], num_stages: 2, ahead_kb: 1024}
       - {block: [64, 128], num_stages: 2}
-      - {block: [64, 64], num_stages: 1, ahead_kb: 2048}
+      - {block: [64, 64], num_stages: 1, ahead_kb: 512}
   - kernel: block_sparse_matmul  # when does splitting beat the dense product?
     name: crossover
     shapes: {product: [[16], [512, 1024, 2048, 4096], [64]]}

@@ -92,7 +92,8 @@ def _strip(
         tile = tile.to(out.dtype.element_ty).reshape(HEIGHT, SIZE, WIDTH, SIZE)
         tile = tile.permute(2, 0, 1, 3).reshape(WIDTH * HEIGHT, SIZE * SIZE)
         slot = widened(tl.load(slots + start * HEIGHT + tl.arange(0, WIDTH * HEIGHT)), WIDE)[:, None]
-        tl.store(out + slot * SIZE * SIZE + tl.arange(0, SIZE * SIZE)[None, :], tile, slot >= 0)
+        target = out + slot * SIZE * SIZE + tl.arange(0, SIZE * SIZE)[None, :]
+        tl.store(target, tile, slot >= 0, eviction_policy="evict_first")  # the L2 is for the rows of B
     return trusted
 
 

@@ -4,7 +4,7 @@ rule ceilings:
         "results/tasks/ceilings-{key}.parquet",
     log:
         "results/logs/ceilings-{key}.log",
-    # First, so that cuBLAS takes its memory before the cells, and the helpers start beside a settled measurer.
+    # First, so that the measuring process loads cuBLAS before the cells and not among them.
     priority: 1_000_000_000
     conda:
         MEASURE_ENV

@@ -22,7 +22,7 @@ from probes import has_ended, wait_for
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a process that has used the GPU cannot fork")
 
 HERE = Environment("cpu", "", str(torch.__version__), triton.__version__)
-# Only helpers run it: the measurer is a stand-in. A size chooses what goes wrong.
+# Only helpers run it: the measurer and the host are stand-ins. A size chooses what goes wrong.
 KERNEL = """
 import os, time, torch
 def note(event, size):
@@ -54,7 +54,10 @@ def stand_in(environment, task, cell, own_processes, report):
     helpers = [each for each in others if each.pid in {pid for _, pid in notes("launched")}]
     with Path("notes").open("a") as file:
         file.write(f"{task},{size},{os.getpid()}\n")
-    if task == "load":
+    if task == "load for host times":
+        return
+    if task == "load for checks":
+        wait_for(lambda: size in dict(notes("load for host times")), "the host to load at the same time")
         time.sleep({999: 600}.get(size, 0.25))
         if size == 666:
             os._exit(1)
@@ -63,7 +66,7 @@ def stand_in(environment, task, cell, own_processes, report):
     else:
         wait_for(lambda: all(each.status() == "stopped" for each in helpers), "the helpers to stop")
         at_work = len(notes("launched")) - len(notes("finished"))
-        report(outcome="measured", reason="", notes=f"{at_work} at work, {own_processes - 1} helpers")
+        report(outcome="measured", reason="", notes=f"{at_work} at work, {own_processes - 1} others")
 
 
 @pytest.fixture
@@ -75,7 +78,7 @@ def study(tmp_path, monkeypatch):
     path = kernel_file(tmp_path, KERNEL)
     (tmp_path / "notes").touch()
 
-    def jobs(sizes, cores=2, share=slice(None), timeout_s=60, **more):
+    def jobs(sizes, cores=3, share=slice(None), timeout_s=60, **more):
         cells = [
             replace(make_cell(path, (size,), tuning={"block": 1}, **more), environment=HERE) for size in sizes
         ]
@@ -109,12 +112,12 @@ def helper_pids(jobs):
 def test_no_helper_runs_or_has_a_launch_under_way_while_a_cell_is_measured(study):
     jobs = study(range(1, 60))
     said = [run(jobs, size)["notes"] for size in range(1, 9)]
-    assert said == ["0 at work, 0 helpers"] + ["0 at work, 2 helpers"] * 7
+    assert said == ["0 at work, 0 others"] + ["0 at work, 3 others"] * 7
     assert notes("finished")
 
 
 def test_each_coming_case_is_compiled_once_and_then_the_helpers_leave(study):
-    jobs = study(range(1, 8), cores=3)
+    jobs = study(range(1, 8), cores=4)
     run(jobs, 1)
     let_the_helpers_finish(jobs)
     assert sorted(size for size, _ in notes("finished")) == list(range(2, 8))
@@ -131,7 +134,7 @@ def test_the_workers_of_several_gpus_divide_the_cases(study):
 
 @pytest.mark.parametrize("size", [66, 99])
 def test_a_kernel_that_crashes_or_hangs_a_helper_costs_only_that_helper(study, size):
-    jobs = study([1, 2, size, 3], cores=1, timeout_s=4)
+    jobs = study([1, 2, size, 3], cores=2, timeout_s=4)
     run(jobs, 1)
     let_the_helpers_finish(jobs)
     let_the_helpers_finish(jobs)
@@ -142,8 +145,8 @@ def test_a_kernel_that_crashes_or_hangs_a_helper_costs_only_that_helper(study, s
 @pytest.mark.parametrize("more", [{"cores": 0}, {"timing": Timing(isolation="process")}])
 def test_there_are_no_helpers_without_cores_or_a_lasting_measurer(study, more):
     jobs = study(range(1, 9), **more)
-    assert [run(jobs, size)["notes"] for size in (1, 2)] == ["0 at work, 0 helpers"] * 2
-    assert not notes("load")
+    assert [run(jobs, size)["notes"] for size in (1, 2)] == ["0 at work, 0 others"] * 2
+    assert not notes("load for checks")
 
 
 def started(study, size, **more):
@@ -156,7 +159,7 @@ def started(study, size, **more):
 def test_a_new_measurer_starts_alone(study):
     jobs, helpers = started(study, 3)
     jobs.crew.measurer.stop()
-    assert run(jobs, 3)["notes"] == "0 at work, 0 helpers" and all(map(has_ended, helpers))
+    assert run(jobs, 3)["notes"] == "0 at work, 0 others" and all(map(has_ended, helpers))
 
 
 def test_a_cell_that_lacks_memory_is_tried_again_without_the_helpers(study):
@@ -182,5 +185,5 @@ def test_children_that_loaded_an_edited_file_are_not_kept(study):
 def test_a_run_that_ends_while_loading_leaves_no_process(study):
     jobs, helpers = started(study, 999)
     with suppress(Abandoned):
-        run(jobs, 999, lambda: 999 in dict(notes("load")))
-    assert all(map(has_ended, [*helpers, notes("load")[-1][1]]))
+        run(jobs, 999, lambda: 999 in dict(notes("load for checks")))
+    assert all(map(has_ended, [*helpers, notes("load for checks")[-1][1]]))

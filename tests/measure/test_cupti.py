@@ -58,6 +58,7 @@ def library(tmp_path, monkeypatch):
     subprocess.run(command, input=LIBRARY, text=True, check=True)
     loaded = ctypes.CDLL(str(tmp_path / "cupti.so"))
     loaded.run.argtypes, recorder = [ctypes.c_uint64, ctypes.c_int], cupti.Recorder(loaded)
+    monkeypatch.setattr(tracing, "profiled", False)
     monkeypatch.setattr(cupti, "recorder", lambda: recorder)
     monkeypatch.setattr(tracing, "through_torch", lambda device, work: "torch's")
     return loaded
@@ -69,7 +70,7 @@ def test_kernels_copies_and_fills_are_read_by_the_headers_layout(library):
         Activity(name, launch, 3, now, now + 7)
         for name, launch in (("mine", 40), ("transfer", 41), ("transfer", 42))
     ]
-    assert ctypes.c_int.in_dll(library, "enabled").value == 0
+    assert ctypes.c_int.in_dll(library, "enabled").value == 0 and tracing.profiled
 
 
 def test_full_buffers_lose_no_record_and_are_used_again(library):

@@ -14,7 +14,7 @@ from kernelgrid.measure.copies import copies
 from kernelgrid.measure.device import Interpreter
 from kernelgrid.measure.kernel_file import load as load_file
 from kernelgrid.measure.timers import Timer
-from kernelgrid.worker.ahead import compile_case, load_case
+from kernelgrid.worker.ahead import compile_case, load_for_checks, load_for_host_times
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the real timers are tested instead")
 
@@ -93,7 +93,8 @@ def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
 @pytest.mark.parametrize(
     ("load", "step"),
     [
-        (load_case, measure_cell),
+        (load_for_checks, measure_cell),
+        (load_for_host_times, measure_host_times),
         (lambda session, cell, report: compile_case(session, [cell]), measure_host_times),
     ],
 )
@@ -114,7 +115,8 @@ def test_the_copy_reads_the_kernels_own_input_if_that_is_large_enough():
     assert copies(1024, (x,), cpu)["copy"]().nbytes == 512
 
 
-def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path):
+@pytest.mark.parametrize("load", [load_for_checks, load_for_host_times])
+def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
     source = """
     import torch
     seen = []
@@ -126,5 +128,5 @@ def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path):
         return {"tuned": lambda x: seen.append("peer")}
     """
     path = kernel_file(tmp_path, source)
-    measured(load_case, session, make_cell(path, (8,)))
+    measured(load, session, make_cell(path, (8,)))
     assert load_file(str(path)).module.seen == ["peers()"]

@@ -193,7 +193,7 @@ def test_cupti_and_torchs_profiler_see_the_same_work():
     """In a new process, because CUPTI is not read directly once torch's profiler has run."""
     script = """
 import torch
-from kernelgrid.measure import tracing
+from kernelgrid.measure import cupti, tracing
 from kernelgrid.measure.device import open_device
 device, x, side = open_device("cuda"), torch.ones(1 << 28, device="cuda"), torch.cuda.Stream()
 def work():
@@ -203,7 +203,7 @@ def work():
         x.neg_()
 work()
 direct = sorted(tracing.trace(device, work), key=lambda each: each.launch)
-assert not tracing.profiled
+assert cupti.recorder().usable
 for later in tracing.through_torch(device, work), tracing.trace(device, work):
     for ours, torchs in zip(direct, sorted(later, key=lambda each: each.launch), strict=True):
         us = [(each.end_ns - each.start_ns) / 1e3 for each in (ours, torchs)]

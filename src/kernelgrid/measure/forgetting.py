@@ -20,6 +20,7 @@ def forget_compilations() -> None:
 
     for module in (*PyCodeCache.modules, *PyCodeCache.modules_no_attr.values()):
         sys.modules.pop(module.__name__, None)
+        linecache.cache.pop(module.__file__ or "", None)
     PyCodeCache.cache_clear()
     CacheArtifactManager.clear()
     FakeTensorMode.cache_clear()

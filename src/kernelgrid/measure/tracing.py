@@ -9,7 +9,7 @@ from kernelgrid.measure import cupti
 from kernelgrid.measure.activity import Activity
 from kernelgrid.measure.device import Device
 
-# Whether torch.profiler has run in this process, which launches more slowly from then on.
+# Whether anything has been traced in this process, which launches more slowly from then on.
 profiled = False
 
 
@@ -19,6 +19,8 @@ class NoProfiler(Exception):
 
 def trace(device: Device, work: Callable[[], None]) -> list[Activity]:
     """May run `work` twice."""
+    global profiled
+    profiled = True
     recorder = cupti.recorder() if device.type == "cuda" else None
     if recorder and recorder.usable and (activities := recorder.record(work, device.synchronize)):
         return activities
@@ -26,8 +28,6 @@ def trace(device: Device, work: Callable[[], None]) -> list[Activity]:
 
 
 def through_torch(device: Device, work: Callable[[], None]) -> list[Activity]:
-    global profiled
-    profiled = True
     profiler: Any = torch.autograd.profiler.profile(use_device=device.type, use_cpu=False, use_kineto=True)
     try:
         profiler.__enter__()

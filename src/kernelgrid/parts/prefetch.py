@@ -3,7 +3,7 @@
 The memory loses time whenever it turns from writing to reading, and a program that mostly writes waits long
 for its few reads. Programs start in the order of their ids and move through the inputs in that order, so a
 few of them can request the shares of many later ones, in one burst. Those lines are pinned, or the stream of
-writes would evict them first, and each program unpins its own share.
+writes would evict them first. The last ones stay pinned: releasing lines costs all that the prefetch gains.
 """
 
 import torch
@@ -13,8 +13,7 @@ import triton.language as tl
 from kernelgrid.parts.target import nvidia_arch
 
 _UNIT = 16  # a request's address and size are multiples of this many bytes
-_LINE = tl.constexpr(128)
-_SHARES_PER_REQUEST = tl.constexpr(8)
+_SHARES_PER_REQUEST = tl.constexpr(4)
 _PIN = tl.constexpr("""{
     .reg .pred first;
     .reg .b64 pinned;
@@ -23,7 +22,6 @@ _PIN = tl.constexpr("""{
     createpolicy.fractional.L2::evict_last.b64 pinned, 1.0;
     @first cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, pinned;
 }""")
-_UNPIN = tl.constexpr("applypriority.global.L2::evict_normal [$1], 128; mov.u32 $0, 0;")
 
 
 def lead(ahead_kb: int, programs: int, *inputs: torch.Tensor) -> tuple[int, ...] | None:
@@ -33,9 +31,9 @@ def lead(ahead_kb: int, programs: int, *inputs: torch.Tensor) -> tuple[int, ...]
     if not all(each.is_contiguous() and each.data_ptr() % _UNIT == 0 for each in inputs):
         return None
     shares = [each.nbytes // programs // _UNIT * _UNIT for each in inputs]
-    requests = (ahead_kb << 10) // sum(shares) // _SHARES_PER_REQUEST.value if all(shares) else 0
-    distance = requests * _SHARES_PER_REQUEST.value
-    return (distance, *shares) if 0 < distance < programs else None
+    most = (ahead_kb << 10) // sum(shares) if all(shares) else 0
+    distance = 1 << most.bit_length() >> 1  # a power of two spares each program a division
+    return (distance, *shares) if _SHARES_PER_REQUEST.value <= distance < programs else None
 
 
 @triton.jit
@@ -43,20 +41,11 @@ def prefetch(inputs: tl.tuple, lead: tl.tuple) -> None:
     if lead is not None:
         program, distance = tl.program_id(0), lead[0]
         # A burst covers twice the distance, and its first programs request all of it.
-        place = program % (2 * distance)
+        place = program & (2 * distance - 1)
         into_burst = place * _SHARES_PER_REQUEST
         first = (program - place).to(tl.int64) + distance + into_burst
-        asks = into_burst < 2 * distance and first + _SHARES_PER_REQUEST <= tl.num_programs(0)
-        for index in tl.static_range(len(inputs)):
-            start, share = inputs[index].to(tl.int64), lead[index + 1]
-            if asks:
-                request = start + first * share, share * _SHARES_PER_REQUEST
+        if into_burst < 2 * distance and first + _SHARES_PER_REQUEST <= tl.num_programs(0):
+            for index in tl.static_range(len(inputs)):
+                share = lead[index + 1]
+                request = inputs[index].to(tl.int64) + first * share, share * _SHARES_PER_REQUEST
                 tl.inline_asm_elementwise(_PIN, "=&r,l,r", request, tl.int32, False, 1)
-            _unpin(start + program.to(tl.int64) * share, share)
-
-
-@triton.jit
-def _unpin(start: tl.tensor, size: tl.tensor) -> None:
-    for offset in range(0, size, 128 * _LINE):
-        lines = (start + tl.minimum(offset + tl.arange(0, 128) * _LINE, size - 1)) & -_LINE
-        tl.inline_asm_elementwise(_UNPIN, "=r,l", [lines], tl.int32, False, 1)

@@ -1,4 +1,4 @@
-"""Work on a case before its cells: into the compilers' disk caches, and from those into the measurer.
+"""Work on a case before its cells: into the compilers' disk caches, and from those into a process.
 
 Nothing here is a result. A case that fails is passed over, and its own job then says why.
 """
@@ -18,7 +18,7 @@ from kernelgrid.measure.cell import (
 )
 from kernelgrid.measure.compiler import postponing_choices
 from kernelgrid.measure.operator import Operator
-from kernelgrid.measure.providers import baselines
+from kernelgrid.measure.providers import baselines, load_baselines
 from kernelgrid.spec import Cell
 
 
@@ -36,7 +36,7 @@ def compile_case(session: Session, cells: list[Cell]) -> None:
     _try(session, cells[0], run_each)
 
 
-def load_case(session: Session, cell: Cell, report: Report) -> None:
+def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
     """Runs neither the kernel nor a peer, which might tune itself on a busy GPU."""
 
     def load(operator: Operator) -> None:
@@ -47,6 +47,12 @@ def load_case(session: Session, cell: Cell, report: Report) -> None:
     arena_of(session.device).reset()
     report(stage="importing the kernel file")
     _try(session, cell, load)
+
+
+def load_for_host_times(session: Session, cell: Cell, report: Report) -> None:
+    _try(
+        session, cell, lambda operator: load_baselines(operator, session.case_key, draw(operator, cell.seed))
+    )
 
 
 def _try(session: Session, cell: Cell, step: Callable[[Operator], None]) -> None:

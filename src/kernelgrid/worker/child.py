@@ -50,11 +50,18 @@ class Child:
         self.pid = 0
 
     def ask(self, request: tuple[Any, ...], timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
+        self.send(request)
+        return self.answer(timeout_s, abandoned)
+
+    def send(self, request: tuple[Any, ...]) -> None:
+        """Must be followed by `answer` or `stop`."""
         if not self.is_alive():
             self.stop()
             self._fork()
-        with suppress(OSError):  # it has died just now, which the answer will say
+        with suppress(OSError):  # it has died just now, which `answer` will say
             self.connection.send(request)
+
+    def answer(self, timeout_s: float, abandoned: Callable[[], bool]) -> Answer:
         answer = Answer()
         try:
             self._follow(answer, timeout_s, abandoned)

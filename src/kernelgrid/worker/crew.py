@@ -15,11 +15,11 @@ TASK_TIMEOUT_S = 3600
 
 class Crew:
     def __init__(self, plan: Plan, spare_cores: int = 0, share: slice = slice(None)) -> None:
-        self.plan = plan
+        self.plan, self.spare_cores = plan, spare_cores
         serve = partial(perform, plan.environment)
-        # After torch.profiler a process launches more slowly. Host times then come from a second one.
+        # A profiled process launches slower ever after, so a second one, never profiled, takes host times.
         self.measurer, self.host = Child(serve), Child(serve)
-        self.helpers = Helpers(plan, spare_cores, share)
+        self.helpers = Helpers(plan, spare_cores - 1, share)  # one core is the host's
 
     def stop(self) -> None:
         self.helpers.stop()
@@ -38,23 +38,25 @@ class Crew:
         return answer
 
     def load(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
-        """Has the measurer load a case, while the helpers compile the next ones."""
-        if not self.helpers.backlog or cell.timing.isolation != "worker":
+        """Has both children load a case at once, while the helpers compile the next ones.
+
+        The answer is the measurer's.
+        """
+        # A measurer that has not lasted, because of `isolation` or of a crash, is not worth their start.
+        if not self.spare_cores or cell.timing.isolation != "worker" or not self.measurer.is_alive():
             return Answer()
-        # They are not worth their start while a kernel crashes the measurer in every cell.
-        if not self.measurer.is_alive():
-            return Answer()
-        if not self.helpers:
-            self.helpers.start()
         try:
+            self.host.send(("load for host times", cell, 2))
             self.helpers.resume()
-            answer = self.ask(self.measurer, "load", cell, self.plan.timeout_s, abandoned)
+            answer = self.ask(self.measurer, "load for checks", cell, self.plan.timeout_s, abandoned)
+            if answer.ending or cell.source.has_changed():  # they would keep the changed code for good
+                self.stop()
+            elif self.host.pid:
+                self.host.answer(self.plan.timeout_s, abandoned)
             self.helpers.pause(abandoned)
         except BaseException:
-            self.helpers.stop()
-            raise
-        if answer.ending or cell.source.has_changed():  # they would keep the changed code for good
             self.stop()
+            raise
         return answer
 
     def measure(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:

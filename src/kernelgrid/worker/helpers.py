@@ -1,4 +1,4 @@
-"""The worker's hold on its helpers: they run while the measurer loads a case, and are stopped otherwise."""
+"""The worker's hold on its helpers: they run while a case is loaded, and are stopped otherwise."""
 
 import multiprocessing
 import os
@@ -23,7 +23,7 @@ class Helpers:
     def __init__(self, plan: Plan, cores: int, share: slice) -> None:
         self.plan, self.cores = plan, cores
         # An autotuned kernel has no tuning here, and must not choose its own while others load the GPU.
-        tuned = (each for each in plan.cells if cores and each.path and each.cell.tuning)
+        tuned = (each for each in plan.cells if cores > 0 and each.path and each.cell.tuning)
         missing = (each for each in tuned if not Path(each.path).exists())
         # Cases that differ only in their options mostly share kernels, so they go to one helper.
         kin = groupby(missing, lambda each: replace(each.cell.case, options={}))
@@ -34,18 +34,18 @@ class Helpers:
     def __len__(self) -> int:
         return len(self.gates)
 
-    def start(self) -> None:
-        """Must run in a process that has not touched the GPU, since it forks. They start out paused."""
-        for _ in range(min(self.cores, len(self.backlog) - self.taken.get_obj().value)):
-            (gate := _FORK.Lock()).acquire()
-            (helper := _FORK.Process(target=self._live, args=(gate,))).start()
-            os.setpgid(helper.pid or 0, 0)  # so that signals reach the compilers that it starts
-            self.gates[helper] = gate
-
     def resume(self) -> None:
+        """Forks them if there are none, so it must run in a process that has not touched the GPU."""
         self._signal(signal.SIGCONT)
         for gate in self.gates.values():
             gate.release()
+        if self.gates:
+            return
+        for _ in range(min(self.cores, len(self.backlog) - self.taken.get_obj().value)):
+            gate = _FORK.Lock()
+            (helper := _FORK.Process(target=self._live, args=(gate,))).start()
+            os.setpgid(helper.pid or 0, 0)  # so that signals reach the compilers that it starts
+            self.gates[helper] = gate
 
     def pause(self, abandoned: Callable[[], bool]) -> None:
         """Waits until none has work on the GPU. They then take no processor from the host times either."""

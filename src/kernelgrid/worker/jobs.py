@@ -90,6 +90,8 @@ class Jobs:
     def _measure(self, cell: Cell, log: Path, abandoned: Callable[[], bool]) -> list[dict[str, Any]]:
         start = time.perf_counter()
         _require_planned_source(cell)
+        if cell.timing.isolation == "process":
+            self.crew.stop()  # a task may have used the children
         answer = self.crew.load(cell, abandoned) if cell.case != self.case else Answer()
         self.case, text = cell.case, answer.log
         if not answer.ending:  # else the cell would only hang or crash again
@@ -97,7 +99,7 @@ class Jobs:
             text += answer.log
         fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
-        if any(row["timer"] == "cupti" and row["host_us"] is None for row in times):
+        if any(row["timer"] != "interpreter" and row["host_us"] is None for row in times):
             host = self.crew.ask(self.crew.host, "host", cell, self.plan.timeout_s, abandoned)
             times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
             if "host_us" not in host.fields:

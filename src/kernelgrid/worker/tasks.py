@@ -20,7 +20,7 @@ from kernelgrid.profiling.marked import launch_marked
 from kernelgrid.profiling.trace import profile_cell
 from kernelgrid.sanitize.inside import run_bare
 from kernelgrid.spec import Environment
-from kernelgrid.worker.ahead import load_case
+from kernelgrid.worker.ahead import load_for_checks, load_for_host_times
 from kernelgrid.worker.gpu_lock import gpu_lock
 
 Step = Callable[[Session, Any, Report], None]
@@ -32,8 +32,9 @@ def _ceilings(session: Session, settings: Any, report: Report) -> None:
     session.device.release_memory()
 
 
-TASKS: dict[str, Step] = {
-    "load": load_case,
+# These time nothing, so they may share the GPU.
+_UNTIMED: dict[str, Step] = {"load for checks": load_for_checks, "load for host times": load_for_host_times}
+TASKS: dict[str, Step] = _UNTIMED | {
     "cell": lambda session, cell, report: (probe_cell if cell.case.edge else measure_cell)(
         session, cell, report
     ),
@@ -57,7 +58,7 @@ def perform(environment: Environment, task: str, subject: Any, own_processes: in
         return
     report(**provenance)
     session.own_processes = own_processes
-    with gpu_lock(session.device, report, shared=task == "load"):
+    with gpu_lock(session.device, report, shared=task in _UNTIMED):
         TASKS[task](session, subject, report)
     rss_bytes = psutil.Process().memory_info().rss
     if task in _SETTLED_AFTER:
