@@ -80,11 +80,11 @@ experiments:
     blocks: &half_tiles  # ahead_kb: how far the products prefetch their inputs
       - {block: [128, 128], num_warps: 8, num_stages: 4, ahead_kb: 1024}
       - {block: [128, 64], num_stages: 1}
-      - {block: [128, 64], num_warps: 8, num_stages: 6}
+      - {block: [128, 64], num_warps: 8, num_stages: 7}
   - <<: *products  # the same, with these keys replaced
     dtypes: [float32]
     blocks: &single_tiles
-      - {block: [128, 64], num_stages: 1}
+      - {block: [128, 64], num_stages: 1, ahead_kb: 1024}
       - {block: [64, 64], num_stages: 1}
       - {block: [128, 64], num_stages: 2}
   - &narrow

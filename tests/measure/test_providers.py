@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from cells import DEVICE, bundled, device, kernel_file, make_cell
-from kernelgrid.measure import timing, tracing
+from kernelgrid.measure import compiler, timing, tracing
 from kernelgrid.measure.cell import Session, measure_cell, measure_host_times
 from kernelgrid.measure.compiler import compiled
 from kernelgrid.measure.copies import copies
@@ -36,6 +36,7 @@ def session(monkeypatch):
     monkeypatch.setattr(timing, "TIMERS", {"cupti": Canned})
     monkeypatch.setattr(timing, "Flush", lambda *args, **kwargs: None)
     monkeypatch.setattr(tracing, "profiled", False)
+    compiler._wrapped.cache_clear()
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
     return Session(Timed("cpu"))

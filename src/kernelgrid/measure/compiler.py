@@ -36,6 +36,11 @@ def compiled(reference: Callable[..., Any], case_key: str) -> Callable[..., Any]
     """Without the reset, the ninth shape would silently run in eager."""
     torch._dynamo.reset()
     forget_compilations()
+    return _wrapped(reference)
+
+
+@lru_cache(maxsize=1)
+def _wrapped(reference: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._inductor.config.compile_threads = 1
     # A choice of variant that is kept on disk may have been made by another timer, or on a busy GPU.

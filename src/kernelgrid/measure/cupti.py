@@ -10,7 +10,7 @@ import struct
 import time
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -18,9 +18,9 @@ from kernelgrid.measure.activity import Activity
 
 # The releases of CUDA whose records have the layouts below. Minor releases only append fields.
 _KNOWN_CUDA = ("12", "13")
-COPY, FILL, KERNEL = 1, 2, 10  # CUpti_ActivityKind
+_COPY, _FILL, _KERNEL = 1, 2, 10  # CUpti_ActivityKind
 # Start, end, stream and correlation id; for a kernel also the address of its name.
-KERNEL_FIELDS, TRANSFER_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ"), struct.Struct("=16xQQ8xII")
+_KERNEL_FIELDS, _TRANSFER_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ"), struct.Struct("=16xQQ8xII")
 # Some 20,000 records. A buffer that does not fill up comes back on our thread, when we ask for it.
 _BUFFER_BYTES = 4 << 20
 _FLUSH_FORCED = 1
@@ -41,7 +41,7 @@ class Recorder:
 
     def record(self, work: Callable[[], None], synchronize: Callable[[], None]) -> list[Activity] | None:
         """None if CUPTI refuses or its records cannot be trusted. It is then not `usable` any more."""
-        library, kinds, earliest = self.library, (KERNEL, COPY, FILL), time.time_ns() - _CLOCK_SLACK_NS
+        library, kinds, earliest = self.library, (_KERNEL, _COPY, _FILL), time.time_ns() - _CLOCK_SLACK_NS
         try:
             # Each time, because torch.profiler puts its own callbacks in their place.
             refused = library.cuptiActivityRegisterCallbacks(*self.callbacks)
@@ -79,15 +79,15 @@ class Recorder:
 
     def _read(self, buffer: "ctypes.Array[ctypes.c_char]", used: int) -> list[Activity]:
         activities, record, name_at = [], c_void_p(), cache(lambda at: ctypes.string_at(at).decode())
-        arguments = buffer, c_size_t(used), byref(record)
-        while not self.library.cuptiActivityGetNextRecord(*arguments):
-            offset = (record.value or 0) - ctypes.addressof(buffer)
-            (kind,) = struct.unpack_from("=I", buffer, offset)
-            if kind == KERNEL:
-                start, end, stream, launch, name = KERNEL_FIELDS.unpack_from(buffer, offset)
+        content, first = memoryview(buffer).cast("B").cast("I"), ctypes.addressof(buffer)
+        advance = partial(self.library.cuptiActivityGetNextRecord, buffer, c_size_t(used), byref(record))
+        while not advance():
+            offset = (record.value or 0) - first
+            if (kind := content[offset // 4]) == _KERNEL:
+                start, end, stream, launch, name = _KERNEL_FIELDS.unpack_from(content, offset)
                 activities.append(Activity(name_at(name) if name else "", launch, stream, start, end))
-            elif kind in (COPY, FILL):
-                start, end, stream, launch = TRANSFER_FIELDS.unpack_from(buffer, offset)
+            elif kind in (_COPY, _FILL):
+                start, end, stream, launch = _TRANSFER_FIELDS.unpack_from(content, offset)
                 activities.append(Activity("transfer", launch, stream, start, end))
         return activities
 

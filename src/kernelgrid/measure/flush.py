@@ -1,7 +1,7 @@
 """Emptying the L2 between timed calls."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -62,9 +62,11 @@ class Flush:
         self._add(kernelgrid_flush, (len(scratch) // _BLOCK if cold else 1, 1, 1), scratch, _BLOCK)
 
     def _add(self, kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, constant: int) -> None:
-        # The compiled handle and a bare address launch in half the time, which keeps the host ahead.
-        launch = kernel[grid](memory, constant)[grid]
-        self.launches.append(lambda: launch(memory.data_ptr(), constant))
+        # Triton's raw launcher takes a third of the time, and most cells wait for the host.
+        built, driver = kernel[grid](memory, constant), triton.runtime.driver.active
+        stream = partial(driver.get_current_stream, driver.get_current_device())
+        launch, handles = built.run, (built.function, built.packed_metadata, None, None, None)
+        self.launches.append(lambda: launch(*grid, stream(), *handles, memory.data_ptr(), constant))
 
     def __call__(self) -> None:
         for launch in self.launches:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelgrid.measure.tensors import Inputs, map_tensors
@@ -33,14 +32,17 @@ class _StayInFloat64(TorchDispatchMode):
         if func is torch.ops.aten.view.dtype:
             raise NotImplementedError("the reference reinterprets bits, so its dtypes must stay")
 
+        reads_only = not (func._schema.is_mutable or func.is_view)
+
         def widen(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(widen, value))
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return torch.float64
-            reads_only = not (func._schema.is_mutable or func.is_view)
             return _widened(value) if reads_only and isinstance(value, torch.Tensor) else value
 
-        args, kwargs = _pytree.tree_map(widen, (args, kwargs or {}))
-        result = func(*args, **kwargs)
+        args = widen(args)
+        result = func(*args, **{name: widen(value) for name, value in (kwargs or {}).items()})
         self.longest_sum = max(self.longest_sum, _terms(func.name().partition(".")[0], args, result))
         return result
 
