@@ -63,6 +63,14 @@ def stand_in(environment, task, cell, own_processes, report):
             os._exit(1)
     elif size == 777 and helpers:
         report(outcome="error", reason="out of memory in the reference")
+    elif task == "host" and helpers:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    elif task == "host":
+        report(host_us={"kernel": 5.0})
+    elif size == 888:
+        report(
+            outcome="measured", notes="", times=[{"provider": "kernel", "timer": "do_bench", "host_us": None}]
+        )
     else:
         wait_for(lambda: all(each.status() == "stopped" for each in helpers), "the helpers to stop")
         at_work = len(notes("launched")) - len(notes("finished"))
@@ -132,13 +140,13 @@ def test_the_workers_of_several_gpus_divide_the_cases(study):
     assert sorted(size for size, _ in notes("finished")) == [4, 6]
 
 
-@pytest.mark.parametrize("size", [66, 99])
-def test_a_kernel_that_crashes_or_hangs_a_helper_costs_only_that_helper(study, size):
+@pytest.mark.parametrize(("size", "compiled"), [(66, [2, 3]), (99, [2])])
+def test_a_helper_is_replaced_after_a_crash_but_not_after_a_hang(study, size, compiled):
     jobs = study([1, 2, size, 3], cores=2, timeout_s=4)
     run(jobs, 1)
     let_the_helpers_finish(jobs)
     let_the_helpers_finish(jobs)
-    assert [size for size, _ in notes("finished")] == [2, 3]
+    assert [size for size, _ in notes("finished")] == compiled
     assert run(jobs, 2)["outcome"] == "measured"
 
 
@@ -162,10 +170,11 @@ def test_a_new_measurer_starts_alone(study):
     assert run(jobs, 3)["notes"] == "0 at work, 0 others" and all(map(has_ended, helpers))
 
 
-def test_a_cell_that_lacks_memory_is_tried_again_without_the_helpers(study):
-    jobs, helpers = started(study, 777)
+@pytest.mark.parametrize(("size", "column", "value"), [(777, "outcome", "measured"), (888, "host_us", 5.0)])
+def test_a_child_that_lacks_memory_tries_again_without_the_helpers(study, size, column, value):
+    jobs, helpers = started(study, size)
     wait_for(lambda: jobs.crew.load(jobs.plan.cells[0].cell, never) and notes("launched"), "a launch")
-    assert run(jobs, 777)["outcome"] == "measured" and all(map(has_ended, helpers))
+    assert run(jobs, size)[column] == value and all(map(has_ended, helpers))
 
 
 @pytest.mark.parametrize(("size", "outcome"), [(666, "error"), (999, "timeout")])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -21,6 +23,23 @@ def test_every_request_is_aligned_and_inside_its_tensor(ahead_kb, programs, leng
     assert distance * sum(shares) <= ahead_kb << 10
     for share, tensor in zip(shares, inputs, strict=False):
         assert share % 16 == 0 and 0 < programs * share <= tensor.nbytes
+
+
+@pytest.mark.parametrize("programs", [9, 64, 101])
+def test_the_bursts_request_each_later_share_once_and_nothing_beyond(monkeypatch, programs):
+    """The kernel's own arithmetic, on scalar tensors."""
+    distance, share, requested = 8, 32, []
+    language = SimpleNamespace(int32=torch.int32, int64=torch.int64, static_range=range)
+    language.num_programs = lambda axis: programs
+    language.inline_asm_elementwise = lambda code, kinds, request, *_: requested.extend(
+        range(request[0], sum(request), share)
+    )
+    monkeypatch.setattr(prefetch, "tl", language)
+    monkeypatch.setattr(prefetch, "_SHARES_PER_REQUEST", 4)
+    for program in range(programs):
+        language.program_id = lambda axis, program=program: torch.tensor(program)
+        prefetch.prefetch.fn([torch.tensor(0)], (distance, share))
+    assert requested == [later * share for later in range(distance, programs // 4 * 4)]
 
 
 def test_only_contiguous_aligned_inputs_on_hopper_or_later_are_prefetched():

@@ -1,14 +1,19 @@
 """The compile baseline's hold on Inductor, whose internals may change with any release of torch."""
 
+import linecache
 import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import torch
 from torch._inductor.runtime import compile_tasks, triton_heuristics
+from torch._subclasses import FakeTensorMode
+from torch.compiler._cache import CacheArtifactManager
+from torch.fx import graph_module
 
 from cells import ROOT
-from kernelgrid.measure.compiler import tune, tuning_postponed
+from kernelgrid.measure.compiler import compiled, tune, tuning_postponed
 
 
 class Variants(triton_heuristics.CachingAutotuner):
@@ -85,3 +90,20 @@ def test_inductors_assembler_is_not_left_for_the_next_kernel(tmp_path, monkeypat
     with tuning_postponed():
         compile_tasks._set_triton_ptxas_path()
     assert os.environ["TRITON_PTXAS_PATH"] == "the user's"
+
+
+def test_a_new_case_frees_what_the_compilers_kept_of_the_last():
+    def kept_after(sizes):
+        for size in sizes:
+            compiled(reference, f"size {size}")
+            torch.compile(reference, backend="eager", dynamic=False)(torch.ones(size))
+            CacheArtifactManager.record_artifact("inductor", f"size {size}", b"its graph")
+        sources = [name for name in linecache.cache if "eval_with_key" in name]
+        kept = FakeTensorMode.cache, graph_module._loader.eval_cache, CacheArtifactManager._seen_artifacts
+        return [len(each) for each in (*kept, sources)]
+
+    def reference(x):
+        return x.sin() * 2
+
+    first = kept_after([2])
+    assert all(first) and kept_after(range(3, 7)) == first

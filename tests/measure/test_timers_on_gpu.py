@@ -89,9 +89,10 @@ def test_cold_is_slower_than_warm():
     assert time_us() > 1.05 * time_us(cache="warm")
 
 
-def test_an_eviction_hint_cannot_keep_the_input_warm():
+@pytest.mark.parametrize("timer", ["cupti", "do_bench"])
+def test_an_eviction_hint_cannot_keep_the_input_warm(timer):
     time_us = reader(7)
-    assert 0.95 * time_us() < time_us("evict_last")
+    assert 0.95 * time_us(timer=timer) < time_us("evict_last", timer=timer)
 
 
 def test_without_cupti_the_graph_timer_takes_over(monkeypatch):
@@ -202,6 +203,8 @@ def work():
     with torch.cuda.stream(side):
         x.neg_()
 work()
+few = x[:8]
+assert len(tracing.trace(device, lambda: [few.neg_() for _ in range(70_000)])) == 70_000  # several buffers
 direct = sorted(tracing.trace(device, work), key=lambda each: each.launch)
 assert cupti.recorder().usable
 for later in tracing.through_torch(device, work), tracing.trace(device, work):

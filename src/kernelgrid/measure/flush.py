@@ -50,24 +50,27 @@ class Flush:
 
     def __init__(self, device: Device, spans: list[Span], cold: bool) -> None:
         self.cold = cold
-        self.launches: list[Callable[[], None]] = []
         device.unpin_l2()
         # Lines loaded with `evict_last` survive any amount of ordinary writing, and would stay warm.
-        if cold and device.pins_l2_lines and spans:
-            self._add(
-                kernelgrid_unpin, (512, len(spans), 1), torch.tensor(spans, device=device.type), _LINE_BYTES
-            )
+        self.unpin: Callable[[], None] = lambda: None
+        if device.pins_l2_lines and spans:
+            bounds = torch.tensor(spans, device=device.type)
+            self.unpin = _launcher(kernelgrid_unpin, (512, len(spans), 1), bounds, _LINE_BYTES)
         # When warm, one program still runs: it marks where a timed call begins.
         scratch = _scratch(device)
-        self._add(kernelgrid_flush, (len(scratch) // _BLOCK if cold else 1, 1, 1), scratch, _BLOCK)
-
-    def _add(self, kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, constant: int) -> None:
-        # Triton's raw launcher takes a third of the time, and most cells wait for the host.
-        built, driver = kernel[grid](memory, constant), triton.runtime.driver.active
-        stream = partial(driver.get_current_stream, driver.get_current_device())
-        launch, handles = built.run, (built.function, built.packed_metadata, None, None, None)
-        self.launches.append(lambda: launch(*grid, stream(), *handles, memory.data_ptr(), constant))
+        self.write = _launcher(
+            kernelgrid_flush, (len(scratch) // _BLOCK if cold else 1, 1, 1), scratch, _BLOCK
+        )
 
     def __call__(self) -> None:
-        for launch in self.launches:
-            launch()
+        if self.cold:
+            self.unpin()
+        self.write()
+
+
+def _launcher(kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, size: int) -> Callable[[], None]:
+    """Triton's raw launcher, which takes a third of the time: most cells wait for the host."""
+    built, driver = kernel[grid](memory, size), triton.runtime.driver.active
+    stream = partial(driver.get_current_stream, driver.get_current_device())
+    launch, handles = built.run, (built.function, built.packed_metadata, None, None, None)
+    return lambda: launch(*grid, stream(), *handles, memory.data_ptr(), size)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import triton.testing
 
@@ -163,7 +164,17 @@ class DoBench(Timer):
     """Always cold, and includes some microseconds of event overhead."""
 
     def _time(self, name: str, count: int) -> list[float]:
-        milliseconds = triton.testing.do_bench(self.calls[name], warmup=0, rep=count / 5, return_mode="all")
+        driver = triton.runtime.driver.active
+        clear = driver.clear_cache
+
+        def unpin_and_clear(cache: Any) -> None:
+            self.flush.unpin()
+            clear(cache)
+
+        with patch.object(driver, "clear_cache", unpin_and_clear):
+            milliseconds = triton.testing.do_bench(
+                self.calls[name], warmup=0, rep=count / 5, return_mode="all"
+            )
         return [1e3 * each for each in milliseconds if math.isfinite(each) and each > 0]
 
 

@@ -27,11 +27,11 @@ def compile_case(session: Session, cells: list[Cell]) -> None:
 
     def run_each(operator: Operator) -> None:
         inputs = draw(operator, cells[0].seed)
-        for cell in cells:
-            # For good: a kernel that uses Inductor would keep a choice made on a busy GPU.
-            with suppress(Exception), postponing_choices():
-                bare_kernel(operator, cell, inputs)[0]()
-        baselines(operator, session.case_key, inputs)
+        with postponing_choices():  # for good: Inductor would keep a choice made on a busy GPU
+            for cell in cells:
+                with suppress(Exception):
+                    bare_kernel(operator, cell, inputs)[0]()
+            baselines(operator, session.case_key, inputs)
 
     _try(session, cells[0], run_each)
 

@@ -59,10 +59,11 @@ class Crew:
             raise
         return answer
 
-    def measure(self, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
-        answer = self.ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
-        said = " ".join(answer.fields.get(name, "") for name in ("reason", "notes"))
-        if self.helpers and "out of memory" in said:  # they hold some of it
+    def measure(self, child: Child, task: str, cell: Cell, abandoned: Callable[[], bool]) -> Answer:
+        """Tries again without the helpers if memory ran out, since they hold some."""
+        answer = self.ask(child, task, cell, self.plan.timeout_s, abandoned)
+        said = " ".join(answer.fields.get(name, "") for name in ("reason", "notes", "raised"))
+        if self.helpers and ("out of memory" in said or "ALLOC_FAILED" in said):
             self.helpers.stop()
-            answer = self.ask(self.measurer, "cell", cell, self.plan.timeout_s, abandoned)
+            answer = self.ask(child, task, cell, self.plan.timeout_s, abandoned)
         return answer

@@ -1,14 +1,14 @@
 """A process that compiles coming cases. It holds the GPU, and its gate, except while a compiler runs."""
 
-import os
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from multiprocessing.synchronize import Lock
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from torch._dynamo import convert_frame
+from torch._inductor.runtime.benchmarking import benchmarker
 from triton.runtime.jit import JITFunction
 
 from kernelgrid.measure.device import Device
@@ -51,8 +51,6 @@ class Turns:
 
 def help_with(plan: Plan, cases: Iterable[list[Cell]], gate: Lock) -> None:
     """Keeps the gate when it ends, because giving up a GPU context is work on the GPU too."""
-    for descriptor in (1, 2):  # each case's own job prints the same again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     gate.acquire()
     signal.setitimer(signal.ITIMER_REAL, plan.timeout_s)
     session, _ = open_session(plan.environment)
@@ -61,6 +59,8 @@ def help_with(plan: Plan, cases: Iterable[list[Cell]], gate: Lock) -> None:
     with (
         patch.object(JITFunction, "_do_compile", turns.off_the_gpu(JITFunction._do_compile)),
         patch.object(convert_frame, "_compile", turns.off_the_gpu(convert_frame._compile)),
+        # Inductor times some products while it compiles. Such a case is left to the measurer.
+        patch.object(benchmarker, "benchmark_gpu", Mock(side_effect=RuntimeError("a helper times nothing"))),
     ):
         for cells in cases:
             compile_case(session, cells)

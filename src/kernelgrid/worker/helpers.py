@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Lock
 from pathlib import Path
+from typing import cast
 
 from kernelgrid.spec import Cell, Plan
 from kernelgrid.worker.child import Abandoned, die_with_parent
@@ -32,11 +33,11 @@ class Helpers:
         self.gates: dict[BaseProcess, Lock] = {}
 
     def __len__(self) -> int:
-        return len(self.gates)
+        return sum(helper.is_alive() for helper in self.gates)
 
     def resume(self) -> None:
         """Forks them if there are none, so it must run in a process that has not touched the GPU."""
-        self._signal(signal.SIGCONT)
+        _signal(self.gates, signal.SIGCONT)
         for gate in self.gates.values():
             gate.release()
         if self.gates:
@@ -44,7 +45,7 @@ class Helpers:
         for _ in range(min(self.cores, len(self.backlog) - self.taken.get_obj().value)):
             gate = _FORK.Lock()
             (helper := _FORK.Process(target=self._live, args=(gate,))).start()
-            os.setpgid(helper.pid or 0, 0)  # so that signals reach the compilers that it starts
+            os.setpgid(cast(int, helper.pid), 0)  # so that signals reach the compilers that it starts
             self.gates[helper] = gate
 
     def pause(self, abandoned: Callable[[], bool]) -> None:
@@ -54,22 +55,22 @@ class Helpers:
                 if abandoned():
                     raise Abandoned
             if not helper.is_alive():
+                _signal([helper], signal.SIGKILL)  # a compiler may have outlived it
                 del self.gates[helper]
-        self._signal(signal.SIGSTOP)
+                if helper.exitcode == -signal.SIGALRM:  # a new one would hang on the same kernel's next case
+                    self.cores = 0
+        _signal(self.gates, signal.SIGSTOP)
 
     def stop(self) -> None:
-        self._signal(signal.SIGKILL)
+        _signal(self.gates, signal.SIGKILL)
         while self.gates:
             self.gates.popitem()[0].join()
         self.taken = _FORK.Value("i", self.taken.get_obj().value)  # one may have died holding its lock
 
-    def _signal(self, number: int) -> None:
-        for helper in self.gates:
-            with suppress(ProcessLookupError):
-                os.killpg(helper.pid or 0, number)
-
     def _live(self, gate: Lock) -> None:
         die_with_parent()
+        for descriptor in (1, 2):  # each case's own job prints the same again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         help_with(self.plan, self._cases(), gate)
 
     def _cases(self) -> Iterator[list[Cell]]:
@@ -80,3 +81,9 @@ class Helpers:
                 return
             waiting = (each.cell for each in self.backlog[count - 1] if not Path(each.path).exists())
             yield from (list(cells) for _, cells in groupby(waiting, lambda cell: cell.case))
+
+
+def _signal(helpers: Iterable[BaseProcess], number: int) -> None:
+    for helper in helpers:
+        with suppress(ProcessLookupError):
+            os.killpg(cast(int, helper.pid), number)

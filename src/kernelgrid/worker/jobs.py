@@ -95,12 +95,12 @@ class Jobs:
         answer = self.crew.load(cell, abandoned) if cell.case != self.case else Answer()
         self.case, text = cell.case, answer.log
         if not answer.ending:  # else the cell would only hang or crash again
-            answer = self.crew.measure(cell, abandoned)
+            answer = self.crew.measure(self.crew.measurer, "cell", cell, abandoned)
             text += answer.log
         fields: dict[str, Any] = answer.fields | _ending(answer, self.plan.timeout_s)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
         if any(row["timer"] != "interpreter" and row["host_us"] is None for row in times):
-            host = self.crew.ask(self.crew.host, "host", cell, self.plan.timeout_s, abandoned)
+            host = self.crew.measure(self.crew.host, "host", cell, abandoned)
             times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
             if "host_us" not in host.fields:
                 text += host.log
