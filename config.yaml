@@ -86,7 +86,7 @@ experiments:
     blocks: &single_tiles
       - {block: [128, 64], num_stages: 1, ahead_kb: 1024}
       - {block: [64, 64], num_stages: 1}
-      - {block: [128, 64], num_stages: 2}
+      - {block: [128, 64], num_stages: 1}
   - &narrow
     <<: *products
     shapes: [[64, 16, 128, 64]]

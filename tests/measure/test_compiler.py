@@ -107,3 +107,19 @@ def test_a_new_case_frees_what_the_compilers_kept_of_the_last():
 
     first = kept_after([2])
     assert all(first) and kept_after(range(3, 7)) == first
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_ran_before():
+    script = """
+import os
+from kernelgrid.measure.compiler import load_compilers
+from kernelgrid.measure.kernel_file import load
+load_compilers()
+if pid := os.fork():
+    os.wait()
+    load("../kernels/batch_matmul.py").module._batch_matmul.cache_key
+print(load("../kernels/block_sparse_matmul.py").module._block_sparse_matmul.cache_key)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    keys = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "src", env=environment).split()
+    assert len(keys) == 2 and keys[0] == keys[1]

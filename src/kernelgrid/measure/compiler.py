@@ -13,6 +13,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 import triton
+from triton.runtime.jit import DependenciesFinder
 
 from kernelgrid.measure.forgetting import forget_compilations
 from kernelgrid.measure.timers import Call
@@ -29,6 +30,18 @@ def load_compilers() -> None:
     importlib.import_module("torch._inductor.compile_fx")
     importlib.import_module("torch._inductor.codecache").torch_key()
     importlib.import_module("triton.runtime.cache").triton_key()
+    _hash_callees_first()
+
+
+def _hash_callees_first() -> None:
+    """Triton's cache key depends on which callees a process has hashed before, so processes would differ."""
+    update = DependenciesFinder._update_hash
+
+    def in_order(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key
+        update(finder, callee)
+
+    DependenciesFinder._update_hash = in_order
 
 
 @lru_cache(maxsize=1)
