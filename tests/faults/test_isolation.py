@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from kernelgrid.worker.child import WAITING, Child
-from kernelgrid.worker.tasks import _alone_on
+from kernelgrid.worker.gpu_lock import gpu_lock
 from probes import PROBE, VERDICTS, calls, probe_study, started, statuses, turns, wait_for
 
 
@@ -65,7 +65,7 @@ def test_two_runs_take_turns_on_one_gpu_and_waiting_is_no_timeout(tmp_path):
             report(stage=stage)
             (tmp_path / f"{name} {stage}").touch()
 
-        with _alone_on(device, note):
+        with gpu_lock(device, note):
             report(measured=True)
             wait_for((tmp_path / f"{name} may end").exists, "leave to end")
 
