@@ -76,13 +76,14 @@ rule aggregate:
         "results/logs/aggregate.log",
     conda:
         ANALYSIS_ENV
+    threads: 2
     params:
         command=stage_command("aggregate", "--plan", STUDY.plan_path, "--results", "results"),
         digest=STUDY.digests["aggregate"],
     message:
         "Aggregate the cells"
     shell:
-        "{params.command} > {log:q} 2>&1"
+        "{params.command} --threads {threads} > {log:q} 2>&1"
 
 
 rule validate:

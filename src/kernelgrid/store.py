@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelgrid.atomic import replacing
@@ -57,9 +58,9 @@ def read_table(path: str | Path) -> pa.Table:
 def write_csv(table: pa.Table, path: str | Path) -> None:
     """The table without its list columns, with text that a spreadsheet will not run as a formula."""
     flat = table.select([field.name for field in table.schema if not pa.types.is_nested(field.type)])
-    frame = flat.to_pandas(integer_object_nulls=True)
-    for field in flat.schema:
+    for index, field in enumerate(flat.schema):
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
-            frame[field.name] = frame[field.name].replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+            text = pc.replace_substring_regex(flat[index], r"^([=+\-@\t\r])", r"'\1", max_replacements=1)
+            flat = flat.set_column(index, field, text)
     with replacing(path) as scratch:
-        frame.to_csv(scratch, index=False)
+        flat.to_pandas(integer_object_nulls=True).to_csv(scratch, index=False)

@@ -1,6 +1,7 @@
 """Today's cell files as tables."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,12 +15,12 @@ from kernelgrid.store import DamagedFileError, StoreError, read_table, write_csv
 
 # A measured product stays below the tensor cores' peak, and 8-bit types run at twice float16's rate.
 _FLOPS_MARGIN, _8_BIT_FLOPS_MARGIN = 1.5, 3.0
-_BATCH = 500
+_BATCH = 100  # thousands of tiny tables take far more memory than their rows
 
 
-def aggregate(plan: Plan, results: Path) -> None:
+def aggregate(plan: Plan, results: Path, threads: int = 1) -> None:
     tasks = {task.name: task.path for task in plan.tasks}
-    cells = _gather([each.path for each in plan.cells if each.path], schema.CELL)
+    cells = _gather([each.path for each in plan.cells if each.path], schema.CELL, threads)
     ceilings = _gather([tasks["ceilings"]] if "ceilings" in tasks else [], schema.CEILINGS)
     launch = _gather([tasks["launch"]] if "launch" in tasks else [], schema.LAUNCH)
     measurements = _measurements(cells, plan, ceilings)
@@ -33,20 +34,25 @@ def aggregate(plan: Plan, results: Path) -> None:
     shutil.rmtree(SPARES, ignore_errors=True)
 
 
-def _gather(paths: list[str], columns: pa.Schema) -> pa.Table:
-    batches, tables, damaged = [columns.empty_table()], [], []
-    for path in paths:
-        try:
-            tables.append(read_table(path))
-        except DamagedFileError:
-            damaged.append(path)
-        if len(tables) == _BATCH:  # thousands of tiny tables take far more memory than their rows
-            batches.append(pa.concat_tables(tables).combine_chunks())
-            tables = []
+def _gather(paths: list[str], columns: pa.Schema, threads: int = 1) -> pa.Table:
+    damaged = []
+
+    def read_batch(start: int) -> pa.Table:
+        tables = [columns.empty_table()]
+        for path in paths[start : start + _BATCH]:
+            try:
+                tables.append(read_table(path))
+            except DamagedFileError:
+                damaged.append(path)
+        return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+
+    with ThreadPoolExecutor(threads) as pool:
+        batches = [columns.empty_table(), *pool.map(read_batch, range(0, len(paths), _BATCH))]
     if damaged:
         set_aside(damaged)
-        raise StoreError(f"damaged, and moved to {DAMAGED}/; run again to measure them: {', '.join(damaged)}")
-    return pa.concat_tables(batches + tables, promote_options="permissive").combine_chunks()
+        listed = ", ".join(sorted(damaged))
+        raise StoreError(f"damaged, and moved to {DAMAGED}/; run again to measure them: {listed}")
+    return pa.concat_tables(batches, promote_options="permissive").combine_chunks()
 
 
 def _measurements(cells: pa.Table, plan: Plan, ceilings: pa.Table) -> pa.Table:
