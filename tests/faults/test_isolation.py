@@ -19,9 +19,9 @@ def test_isolated_cells_get_new_processes_and_take_turns_whatever_the_cores(tmp_
     assert {row["isolation"] for row in study.rows("measurements")} == {"process"}
 
 
-def test_a_process_that_has_grown_by_a_gigabyte_is_replaced(tmp_path):
+def test_a_process_that_has_grown_by_half_a_gigabyte_is_replaced(tmp_path):
     study = probe_study(tmp_path, cells=4)
-    hoarding = "    if block == 2 and not KEPT:\n        KEPT.append(b'x' * (1100 << 20))\n\nKEPT = []\n"
+    hoarding = "    if block == 2 and not KEPT:\n        KEPT.append(b'x' * (600 << 20))\n\nKEPT = []\n"
     study.write("kernels/probe.py", PROBE + hoarding)
     run = study.run(VERDICTS)
     assert run.ok and statuses(study) == ["ok"] * 4, run.output

@@ -37,6 +37,7 @@ def submit(worker_script: str, plan: str, output: str, log: str, gpus: int) -> N
                 marshal.dump((output, log), connection)
                 problem = marshal.loads(connection.read())
             except (ConnectionError, EOFError):
+                _remove(address)  # a dying worker's socket may still take the next connection
                 continue
         if problem:
             raise WorkerError(problem)
