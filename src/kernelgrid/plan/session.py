@@ -26,7 +26,7 @@ from kernelgrid.plan.upkeep import drop_spare, failed_files, lost_a_figure
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
 _HANDOVER = "planned_study"
 # Each compiling process takes some seconds to start, and holds a GPU context and one case's tensors.
-_MANY_JOBS, _MOST_HELPERS = 30, 15
+_MANY_JOBS, _MOST_SPARE_CORES = 30, 15
 # A worker serves these one at a time, however many have been started.
 _SERVED_IN_TURN = frozenset({"measure", "ceilings", "launch"})
 
@@ -72,7 +72,8 @@ def start_run(workflow: Any, study: Study, home: Path) -> None:
     os.environ["KERNELGRID_RUN"] = str(os.getpid())
     speed_up_local_jobs(workflow.scheduler)
     measures = [job.rule.name for job in workflow.dag.needrun_jobs() if job.resources.get("gpu")]
-    spare_cores = min(_cores(workflow) // study.gpus - 1, _MOST_HELPERS)
+    cores = workflow.global_resources["_cores"].value or 1
+    spare_cores = min(cores // study.gpus - 1, _MOST_SPARE_CORES)
     if spare_cores > 0 and len(measures) >= _MANY_JOBS and _SERVED_IN_TURN.issuperset(measures):
         queue_a_second_job(workflow.scheduler)
         if study.plan.environment.device != "cpu":
@@ -103,10 +104,6 @@ def with_every_figure(workflow: Any, index: str) -> str:
     if Path(index).exists() and lost_a_figure(Path(index)):
         workflow.dag.forcefiles.add(index)
     return index
-
-
-def _cores(workflow: Any) -> int:
-    return workflow.global_resources["_cores"].value or 1
 
 
 def _config_files(workflow: Any) -> list[Path]:

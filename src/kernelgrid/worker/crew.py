@@ -10,8 +10,6 @@ from kernelgrid.worker.client import WorkerError
 from kernelgrid.worker.helpers import Helpers
 from kernelgrid.worker.tasks import perform
 
-TASK_TIMEOUT_S = 3600
-
 
 class Crew:
     def __init__(self, plan: Plan, spare_cores: int = 0, share: slice = slice(None)) -> None:

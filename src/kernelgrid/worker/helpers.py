@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from ctypes import c_int
 from dataclasses import replace
 from itertools import groupby
 from multiprocessing.process import BaseProcess
@@ -29,7 +30,7 @@ class Helpers:
         # Cases that differ only in their options mostly share kernels, so they go to one helper.
         kin = groupby(missing, lambda each: replace(each.cell.case, options={}))
         self.backlog = [list(each) for _, each in kin][share]
-        self.taken = _FORK.Value("i", 1)  # the measurer is at the first already
+        self.taken = c_int(1)  # the measurer is at the first already
         self.gates: dict[BaseProcess, Lock] = {}
 
     def __len__(self) -> int:
@@ -40,11 +41,14 @@ class Helpers:
         _signal(self.gates, signal.SIGCONT)
         for gate in self.gates.values():
             gate.release()
-        if self.gates:
+        count = min(self.cores, len(self.backlog) - self.taken.value)
+        if self.gates or count <= 0:
             return
-        for _ in range(min(self.cores, len(self.backlog) - self.taken.get_obj().value)):
+        # A new lock each time, because an earlier helper may have died holding the last.
+        self.taken, taking = _FORK.RawValue(c_int, self.taken.value), _FORK.Lock()
+        for _ in range(count):
             gate = _FORK.Lock()
-            (helper := _FORK.Process(target=self._live, args=(gate,))).start()
+            (helper := _FORK.Process(target=self._live, args=(gate, taking))).start()
             os.setpgid(cast(int, helper.pid), 0)  # so that signals reach the compilers that it starts
             self.gates[helper] = gate
 
@@ -65,17 +69,16 @@ class Helpers:
         _signal(self.gates, signal.SIGKILL)
         while self.gates:
             self.gates.popitem()[0].join()
-        self.taken = _FORK.Value("i", self.taken.get_obj().value)  # one may have died holding its lock
 
-    def _live(self, gate: Lock) -> None:
+    def _live(self, gate: Lock, taking: Lock) -> None:
         die_with_parent()
         for descriptor in (1, 2):  # each case's own job prints the same again
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        help_with(self.plan, self._cases(), gate)
+        help_with(self.plan, self._cases(taking), gate)
 
-    def _cases(self) -> Iterator[list[Cell]]:
+    def _cases(self, taking: Lock) -> Iterator[list[Cell]]:
         while True:
-            with self.taken.get_lock():
+            with taking:
                 self.taken.value = count = self.taken.value + 1
             if count > len(self.backlog):
                 return

@@ -15,8 +15,9 @@ from kernelgrid.spec import CaseSpec, Cell, Plan, Task, to_json
 from kernelgrid.store import table_of, write_table
 from kernelgrid.worker.child import Answer
 from kernelgrid.worker.client import WorkerError
-from kernelgrid.worker.crew import TASK_TIMEOUT_S, Crew
+from kernelgrid.worker.crew import Crew
 
+_TASK_TIMEOUT_S = 3600
 _TASK_SCHEMAS = {"ceilings": schema.CEILINGS, "launch": schema.LAUNCH}
 
 
@@ -67,7 +68,7 @@ class Jobs:
             if task.name == "launch" and self.plan.environment.device != "cpu"
             else self.crew.measurer
         )
-        answer = self.crew.ask(child, task.name, task.settings, TASK_TIMEOUT_S, abandoned)
+        answer = self.crew.ask(child, task.name, task.settings, _TASK_TIMEOUT_S, abandoned)
         _write_log(log, answer.log)
         if "rows" in answer.fields:
             return [row | self._provenance(answer) for row in answer.fields["rows"]]
