@@ -33,6 +33,14 @@ class FileError(Exception):
     """The kernel file breaks the contract; the message says how to mend it."""
 
 
+class UsageError(FileError):
+    """The request does not suit the file. `key` is the experiment's key at fault, if it is a single one."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class Unsuitable(Exception):
     """The cell cannot be tried, through no fault of the kernel."""
 

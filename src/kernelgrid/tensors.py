@@ -42,6 +42,16 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """How many elements of memory lie from its first to its last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return sum((size - 1) * stride for size, stride in steps) + 1 if tensor.numel() else 0
+
+
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """All of the memory behind a tensor, gaps included."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

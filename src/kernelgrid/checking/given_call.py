@@ -14,12 +14,11 @@ from kernelgrid.checking.given_inputs import check_given
 from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import Verdict, limits_for
 from kernelgrid.compat import interpreter
-from kernelgrid.contract.kernel_file import TorchState
 from kernelgrid.contract.module_parameters import with_parameters_as_inputs
 from kernelgrid.contract.operation import Functions
-from kernelgrid.contract.switches import read_switches, set_switches
+from kernelgrid.contract.switches import switches_restored
 from kernelgrid.spec import label
-from kernelgrid.tensors import Inputs, copy_of, map_tensors, same_bits, tensors_in
+from kernelgrid.tensors import Inputs, copy_of, dtype_name, map_tensors, same_bits, tensors_in
 
 Function = Callable[..., Any]
 
@@ -115,13 +114,12 @@ def _device_of(inputs: Inputs) -> torch.device:
 @contextmanager
 def set_apart(call: GivenCall) -> Iterator[None]:
     """Inside, the caller's modes are off and the generators are seeded. Afterwards all is as before."""
-    device, before = call.device, TorchState.read()
+    device, grad_enabled = call.device, torch.is_grad_enabled()
     with ExitStack() as stack:
-        stack.callback(_settle, before)
-        stack.callback(set_switches, read_switches())
+        stack.enter_context(switches_restored())
         stack.enter_context(torch.inference_mode(False))
         # A module's forward pass would otherwise record a graph, in memory and in the times.
-        stack.enter_context(torch.set_grad_enabled(before.grad_enabled and not call.modules))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled and not call.modules))
         for kind in {"cpu", device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         # All GPUs', because a function that calls torch.manual_seed sets them all.
@@ -137,11 +135,6 @@ def set_apart(call: GivenCall) -> Iterator[None]:
         for buffer in (each for module in call.modules for each in module.buffers()):
             stack.callback(_put_back, buffer, buffer.clone())  # as a batch norm's running statistics
         yield
-
-
-def _settle(before: TorchState) -> None:
-    if TorchState.read() != before:  # or a `with torch.device(...)` would become a lasting default
-        before.apply()
 
 
 def _put_back(buffer: torch.Tensor, original: torch.Tensor) -> None:
@@ -161,7 +154,7 @@ def failure_message(verdict: Verdict, kernel: Function, inputs: Inputs) -> str:
     name = getattr(kernel := getattr(kernel, "func", kernel), "__name__", type(kernel).__name__)
     what = {"wrong": "is wrong", "skipped": "was skipped, so it is not known to be right"}
     tensors = (
-        f"{label(tuple(each.shape)) or 'scalar'} {str(each.dtype).removeprefix('torch.')}"
+        f"{label(tuple(each.shape)) or 'scalar'} {dtype_name(each.dtype)}"
         + f" with strides {each.stride()}" * (not each.is_contiguous())
         for each in tensors_in(inputs)
     )

@@ -18,22 +18,10 @@ from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import Row, Verdict, assess
 from kernelgrid.compat import interpreter
 from kernelgrid.contract.operation import Operation
-from kernelgrid.failures import FileError, KernelFault, classify
-from kernelgrid.tensors import Inputs, copy_of, fingerprint, flat, map_tensors, tensors_in
+from kernelgrid.failures import KernelFault, classify
+from kernelgrid.tensors import Inputs, copy_of, dtype_name, fingerprint, flat, map_tensors, tensors_in
 
 _NOT_OWN = (Path(__file__).parents[1], Path(traceback.__file__).parent)  # ours, and the standard library
-# The engines speak to the author of a kernel file.
-_WORDS = {
-    "declare IN_PLACE = ": "pass in_place=",
-    "IN_PLACE": "in_place=",
-    "DIFFERENTIATE": "differentiate=",
-    "INDEPENDENT": "independent=",
-    "draw them in inputs() and": "draw them beforehand (or call eval() on a module) and",
-    " from inputs()": " inputs",
-    "`blocks` from the experiment": "it from tuning=",
-    "it from the experiment": "it from tuning=",
-    "list `blocks` in the experiment": 'pass tuning={"block": ...}',
-}
 
 
 def check_given(
@@ -41,14 +29,13 @@ def check_given(
 ) -> Verdict:
     """`trials` keeps the truth for further kernels with the same reference and inputs."""
     floats = [each.dtype for each in tensors_in(inputs) if each.is_floating_point()]
-    dtype = str(max(floats, key=lambda each: torch.finfo(each).eps, default=torch.float32)).removeprefix(
-        "torch."
-    )
+    dtype = dtype_name(max(floats, key=lambda each: torch.finfo(each).eps, default=torch.float32))
     if operation.device.type == "cpu" and (reason := interpreter.unusable(dtype)):
         return Verdict("skipped", reason)
     row: Row = {
         "kernel": "",
         "dtype": dtype,
+        "outcome": "measured",
         "tolerance_json": json.dumps(operation.declared("TOLERANCE", {})),
     }
     trials, stage = [] if trials is None else trials, "the reference"
@@ -60,18 +47,18 @@ def check_given(
         stage = "the first check"
         checks = bench.check(trials[0], "first", synchronize)
         stage = "a later call"
-        if assess(row | {"outcome": "measured", "checks": checks}):  # or the values say more than this would
+        if assess(row | {"checks": checks}):  # or the values say more than this would
             _require_no_memory(bench, trials[0], synchronize)
         later, repeats = check_again(bench, trials[0], synchronize)
     except (Exception, SystemExit) as error:
         return failed(error, stage)
     later = [each | {"stage": "again"} if each["stage"] == "repeat" else each for each in later]
-    verdict = assess(row | {"outcome": "measured", "checks": checks + later})
+    verdict = assess(row | {"checks": checks + later}, wording=operation.wording)
     return replace(verdict, notes="; ".join(trials[0].notes + bench.notes), repeatable=repeats["repeatable"])
 
 
 def failed(error: BaseException, stage: str) -> Verdict:
-    """The verdict for what a call has raised, in the words of the Python API."""
+    """The verdict for what a call has raised."""
     files = {each.filename for each in traceback.extract_tb(error.__traceback__)}
     own = [
         each
@@ -79,9 +66,6 @@ def failed(error: BaseException, stage: str) -> Verdict:
         if not any(map(Path(each).is_relative_to, _NOT_OWN)) and "-packages/" not in each
     ]
     outcome, reason = classify(error, stage, own)
-    if isinstance(error, FileError | KernelFault):
-        for in_a_file, in_a_call in _WORDS.items():
-            reason = reason.replace(in_a_file, in_a_call)
     return assess({"kernel": "", "dtype": "", "outcome": outcome, "reason": reason})
 
 

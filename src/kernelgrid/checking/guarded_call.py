@@ -194,7 +194,8 @@ class Bench:
         for buffer, original in self.originals.items():
             if buffer not in self.writable and not torch.equal(buffer.body, original):
                 changed = (buffer.body != original).nonzero()
+                said = self.operator.wording.declaration("IN_PLACE")
                 raise KernelFault(
-                    f"changed {buffer.name}, which IN_PLACE does not declare: "
+                    f"changed {buffer.name}, which {said} does not declare: "
                     f"{len(changed)} bytes differ, the first at byte {int(changed[0])}"
                 )

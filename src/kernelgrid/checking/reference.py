@@ -52,7 +52,7 @@ class Reference:
             partial(_outputs, operation, self.writable, operation.reference),
             inputs,
             positions,
-            operation.declared("INDEPENDENT"),
+            operation,
         )
         if operation.device.type == "cpu":
             self.slicer.fit_the_host()
@@ -67,7 +67,8 @@ class Reference:
         if generators != _generator_states(self.operation.device) and not same_bits(
             outputs, self.slicer(self._as_written)
         ):
-            raise FileError("the reference draws random numbers; draw them in inputs() and pass them in")
+            advice = f"{self.operation.wording.draw_inputs} and pass them in"
+            raise FileError(f"the reference draws random numbers; {advice}")
         if self.slicer.cuts:  # the layouts are those of a slice
             self.layouts = [layout_of(each) for each in outputs[: len(self.layouts)]]
         # A result in fp8 is compared with the value before it is rounded.
@@ -83,8 +84,9 @@ class Reference:
         self.form, outputs = form_of(formed), _tensors_of(formed, after, self.writable)
         others = (index for index in range(len(inputs)) if index not in self.writable)
         if changed := [names[index] for index in others if not same_bits(inputs[index], after[index])]:
+            said = operation.wording.declaration("IN_PLACE", tuple(changed))
             raise FileError(
-                f"the reference changes its input {changed[0]}; declare IN_PLACE = {tuple(changed)}"
+                f"the reference changes its input {changed[0]}; {operation.wording.declare} {said}"
             )
         return outputs
 

@@ -14,6 +14,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from kernelgrid.checking.races import Race, Waiting, watch_launch
 from kernelgrid.compat import interpreter, interpreter_compile, interpreter_hooks
 from kernelgrid.failures import KernelFault, Unsuitable, describe
+from kernelgrid.tensors import extent
 
 MOST_CONFIGS = 16
 MOST_ACCESSES = 30_000  # loads and stores over all configs, each about a millisecond in the interpreter
@@ -177,11 +178,7 @@ def _describe_race(race: Race, arguments: dict[str, Any]) -> str:
     for name, tensor in arguments.items():
         if isinstance(tensor, torch.Tensor) and tensor.numel():
             offset = (race.address - tensor.data_ptr()) // tensor.itemsize
-            if (
-                0
-                <= offset
-                <= sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-            ):
+            if 0 <= offset < extent(tensor):
                 place = f"{name} + {offset}"
     one, other = race.programs
     if race.both_store:

@@ -1,24 +1,21 @@
 """Evaluating a reference in slices, where its intermediate values do not fit in memory at once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import psutil
 import torch
 
 from kernelgrid.checking.truth import Outputs, Survey, Wide, Widening
+from kernelgrid.contract.operation import Operation
 from kernelgrid.failures import FileError, NoRoom, is_out_of_memory
 from kernelgrid.tensors import Inputs, layout_of, map_tensors, tensors_in
 
-# For each output, the input that it is shaped like, as a gradient is. Other results are joined end to end.
-Shapes = Callable[[int], list[torch.Tensor | None]]
-
 _MINIATURE = 128
-_HINT = "if parts of the inputs are independent along some dimensions, name those, as in INDEPENDENT = (0, 1)"
+_HINT = "if parts of the inputs are independent along some dimensions, name those"
 
 
 @dataclass(frozen=True)
@@ -31,10 +28,12 @@ class Cut:
 class Slicer:
     """Tries the whole, and then ever finer slices. It remembers what fitted."""
 
-    def __init__(self, outputs: Outputs, inputs: Inputs, like_inputs: list[int], declared: object) -> None:
+    def __init__(
+        self, outputs: Outputs, inputs: Inputs, like_inputs: list[int], operation: Operation
+    ) -> None:
         """The last outputs are shaped like the input tensors at `like_inputs`."""
         self.outputs, self.inputs, self.like_inputs = outputs, inputs, like_inputs
-        self.declared = _axes(declared, inputs)
+        self.declared, self.wording = _axes(operation, inputs), operation.wording
         self.cuts: list[Cut] = []
         self.possible: list[Cut] | None = None
 
@@ -46,7 +45,8 @@ class Slicer:
                 if not is_out_of_memory(error):
                     raise
             if not self._refine():  # outside the handler, whose traceback holds the memory
-                raise NoRoom(f"too little memory to run the reference; {_HINT}")
+                example = self.wording.declaration("INDEPENDENT", (0, 1))
+                raise NoRoom(f"too little memory to run the reference; {_HINT}, as in {example}")
 
     def fit_the_host(self) -> None:
         """Linux kills a process that takes too much, so on a CPU the need is worked out beforehand."""
@@ -97,14 +97,15 @@ class Slicer:
         return False
 
 
-def _axes(declared: object, inputs: Inputs) -> list[int]:
-    axes: list[Any] = (
-        list(declared) if isinstance(declared, tuple | list) else [] if declared is None else [declared]
-    )
+def _axes(operation: Operation, inputs: Inputs) -> list[int]:
+    if (declared := operation.declared("INDEPENDENT")) is None:
+        return []
+    axes = list(declared) if isinstance(declared, tuple | list) else [declared]
     rank = next((each.dim() for each in tensors_in(inputs)), 0)
     if not all(type(axis) is int and 0 <= axis < rank for axis in axes):
+        said = operation.wording.declaration("INDEPENDENT")
         raise FileError(
-            f"INDEPENDENT must name dimensions of the first input, from 0 to {rank - 1}, not {declared!r}"
+            f"{said} must name dimensions of the first input, from 0 to {rank - 1}, not {declared!r}"
         )
     return axes
 

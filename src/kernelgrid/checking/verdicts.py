@@ -10,6 +10,7 @@ from typing import Any
 from kernelgrid import spelling
 from kernelgrid.schema import ERROR_STEPS
 from kernelgrid.spec import Tolerance
+from kernelgrid.wording import STUDY, Wording
 
 Row = dict[str, Any]
 
@@ -87,7 +88,7 @@ def judge(row: Row, tolerances: Sequence[Tolerance] = ()) -> tuple[str, str]:
     return verdict.status, verdict.reason
 
 
-def assess(row: Row, tolerances: Sequence[Tolerance] = ()) -> Verdict:
+def assess(row: Row, tolerances: Sequence[Tolerance] = (), wording: Wording = STUDY) -> Verdict:
     try:
         limits = limits_for(row, tolerances)
     except ValueError as error:
@@ -100,7 +101,7 @@ def assess(row: Row, tolerances: Sequence[Tolerance] = ()) -> Verdict:
         # Fresh inputs are no lead if the first ones failed too.
         stage = "first" if check["stage"] == "repeat" and failing[0]["stage"] == "first" else check["stage"]
         sentence = _STAGES.get(stage, "").format_map(check) + _sentence(check, limits)
-        reason = "; ".join(filter(None, [sentence, _diagnosis(check, row), row.get("reason")]))
+        reason = "; ".join(filter(None, [sentence, _diagnosis(check, row, wording), row.get("reason")]))
         return Verdict("wrong", reason, fault=_kind(check), error_map=check.get("error_map") or "")
     for output in dict.fromkeys(each["output"] for each in checks):
         # A single sum may be near zero by chance, but not for both sets of values.
@@ -169,7 +170,7 @@ def _sentence(check: Row, limits: Limits) -> str:
     return f"{output} {how} over its {check['elements']} elements: {in_norm}; {worst}"
 
 
-def _diagnosis(check: Row, row: Row) -> str:
+def _diagnosis(check: Row, row: Row, wording: Wording) -> str:
     """Which kind of fault it is."""
     if check.get("fault") == "logic":
         return ": ".join(filter(None, ["a logic error", check.get("pattern")]))
@@ -179,11 +180,9 @@ def _diagnosis(check: Row, row: Row) -> str:
     if check.get("fault") != "precision":
         return "right at working precision only" if _precision(check) == "working" else ""
     cause = "TF32 or a half-precision step" if row["dtype"] == "float32" else "a half-precision accumulator"
-    if kernel := row["kernel"]:
-        entry = f"kernel: {kernel if kernel.isidentifier() else json.dumps(kernel)}, dtype: {row['dtype']}"
-        line = f"add to the config: tolerances: [{{{entry}, precision: reduced}}]"
-    else:
-        line = 'pass tolerance={"precision": "reduced"}'
+    kernel = row["kernel"] if row["kernel"].isidentifier() else json.dumps(row["kernel"])
+    entry = f"{{kernel: {kernel}, dtype: {row['dtype']}, precision: reduced}}"
+    line = wording.accept_reduced or f"add to the config: tolerances: [{entry}]"
     return f"lost precision, as from {cause}; to accept it, {line}"
 
 

@@ -13,21 +13,26 @@ from typing import Any
 
 import torch
 
-from kernelgrid.failures import FileError
+from kernelgrid.contract.switches import MATMUL, read_switches, set_switches, switches_restored
+from kernelgrid.failures import FileError, UsageError
 from kernelgrid.spec import DEFAULT_VARIANT, CaseSpec, digest
+from kernelgrid.wording import STUDY, Wording
+
+# Those that belong to a kernel file. They are few, because a search sets them around each call.
+_OWN_SWITCHES = ("dtype", "device", "grad", MATMUL)
 
 
 class _Named(dict[str, Any]):
     """Values by name. A missing name gets the default if there is one, and else a message."""
 
-    def __init__(self, values: Mapping[str, Any], field: str, default: Any = None) -> None:
+    def __init__(self, values: Mapping[str, Any], field: str, wording: Wording, default: Any = None) -> None:
         super().__init__(values)
-        self.field, self.default = field, default
+        self.field, self.wording, self.default = field, wording, default
 
     def __missing__(self, name: str) -> Any:
         if self.default is None:
-            given = ", ".join(self) or "none; give it `dims` or a `table`"
-            raise FileError(f"case.{self.field} has no {name!r}; the experiment names {given}")
+            given = f"{self.wording.names} {', '.join(self)}" if self else self.wording.no_names
+            raise UsageError(f"case.{self.field} has no {name!r}; {given}", self.field)
         return self.default
 
 
@@ -44,32 +49,9 @@ class Case:
 
 
 @dataclass(frozen=True)
-class TorchState:
-    """The process-wide switches that one kernel file must not flip for the next."""
-
-    default_dtype: torch.dtype
-    default_device: torch.device
-    grad_enabled: bool
-    matmul_precision: str
-
-    @classmethod
-    def read(cls) -> "TorchState":
-        precision = torch.backends.cuda.matmul.fp32_precision
-        return cls(torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled(), precision)
-
-    def apply(self) -> None:
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_default_device(None if self.default_device.type == "cpu" else self.default_device)
-        torch.set_grad_enabled(self.grad_enabled)
-        if torch.backends.cuda.matmul.fp32_precision != self.matmul_precision:
-            torch.set_float32_matmul_precision("high" if self.matmul_precision == "tf32" else "highest")
-            torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
-
-
-@dataclass(frozen=True)
 class KernelFile:
     module: ModuleType
-    state: TorchState  # as the file's import left it
+    switches: dict[str, Any]  # as the file's import left them
     variant: str = DEFAULT_VARIANT
 
     def select(self, variant: str) -> "KernelFile":
@@ -86,7 +68,7 @@ class KernelFile:
     def optional(self, name: str, default: Any = None) -> Any:
         return getattr(self.module, name, default)
 
-    def case(self, spec: CaseSpec, device: str) -> Case:
+    def case(self, spec: CaseSpec, device: str, wording: Wording = STUDY) -> Case:
         defaults = self.optional("OPTIONS", {})
         options = defaults | {
             name: list(value) if isinstance(defaults.get(name), list) and value is not None else value
@@ -94,8 +76,9 @@ class KernelFile:
         }
         dtype = getattr(torch, spec.dtype)
         named = {name: getattr(torch, each) for name, each in spec.input_dtypes}
+        dims = _Named(spec.dims, "dims", wording)
         # Once some inputs are named, a missing name is more likely a misspelling than a wish for the default.
-        dims, dtypes = _Named(spec.dims, "dims"), _Named(named, "dtypes", None if named else dtype)
+        dtypes = _Named(named, "dtypes", wording, None if named else dtype)
         return Case(
             spec.shape, dtype, torch.device(device), spec.strides, options, spec.backward, dims, dtypes
         )
@@ -103,13 +86,10 @@ class KernelFile:
     @contextmanager
     def running(self, case: Case) -> Iterator[None]:
         """The switches of this file and this case, and afterwards the earlier ones again."""
-        before = TorchState.read()
-        self.state.apply()
-        try:
+        with switches_restored(_OWN_SWITCHES):
+            set_switches(self.switches)
             with self.optional("context", nullcontext)(case):
                 yield
-        finally:
-            before.apply()
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -136,10 +116,7 @@ def load(path: str) -> KernelFile:
     spec = importlib.util.spec_from_file_location(f"kernelgrid_{digest(path)}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    before = TorchState.read()
-    try:
+    with switches_restored(_OWN_SWITCHES):
         # Not through the loader, whose bytecode cache misses an edit of equal length within one second.
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
-        return KernelFile(module, TorchState.read())
-    finally:
-        before.apply()
+        return KernelFile(module, read_switches(_OWN_SWITCHES))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +14,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from kernelgrid import spelling
-from kernelgrid.contract.kernel_file import Case, TorchState, load, signature_of
+from kernelgrid.contract.kernel_file import Case, load, signature_of
 from kernelgrid.contract.module_parameters import OfParameters
 from kernelgrid.contract.patches import Patches
+from kernelgrid.contract.switches import MATMUL, set_switches
 from kernelgrid.contract.weights import Copies, copied_weights, trained_partners, vary_constants
-from kernelgrid.failures import FileError, classify
+from kernelgrid.failures import FileError, UsageError, classify
 from kernelgrid.spec import label
 from kernelgrid.tensors import Inputs, copy_of, map_tensors, same_bits, tensors_in
 
@@ -73,15 +74,15 @@ class Pair:
             try:
                 self.problem = _run(self.paths[0], "Model", "get_inputs")
             except FileError as error:
-                raise FileError(f"the problem is unusable: {error}") from error.__cause__
-            load(self.paths[0]).state.apply()
+                raise UsageError(f"the problem is unusable: {error}") from error.__cause__
+            set_switches(load(self.paths[0]).switches)
             constants = [name for name, value in vars(self.problem).items() if type(value) is int]
             if unknown := [name for name in case.dims if name not in constants]:
-                raise FileError(f"the problem's sizes: {spelling.unknown('size', unknown[0], constants)}")
+                sentence = spelling.unknown("size", unknown[0], constants)
+                raise UsageError(f"the problem's sizes: {sentence}", "dims")
             with self.patches.watched():
                 self.solution = _run(self.paths[1], "ModelNew")
-                precision = load(self.paths[1]).state.matmul_precision  # which loading has undone
-                replace(TorchState.read(), matmul_precision=precision).apply()
+                set_switches({MATMUL: load(self.paths[1]).switches[MATMUL]})  # which loading has undone
             self._resize(case)
             with torch.no_grad():
                 yield
@@ -119,7 +120,7 @@ class Pair:
     def _build(self, case: Case) -> _Models:
         problem = self._constructed(self.problem.Model)
         if any(map(nn.parameter.is_lazy, (*problem.parameters(), *problem.buffers()))):
-            raise FileError("the problem is unusable: a lazy module has no weights to seed; give its sizes")
+            raise UsageError("the problem is unusable: a lazy module has no weights to seed; give its sizes")
         with _blamed(self.paths[1], "ModelNew's constructor"), self.patches.watched(), Copies() as copies:
             solution = self._constructed(self.solution.ModelNew)
         self.patches.confine(solution)

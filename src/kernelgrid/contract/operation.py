@@ -14,28 +14,24 @@ from kernelgrid.compat.triton_autotune import names_a_config, pinned
 from kernelgrid.contract.backward import forward_and_backward, labelled_upstream
 from kernelgrid.contract.kernel_file import parameter_names, signature_of
 from kernelgrid.contract.result_forms import form_of, result_tensors
-from kernelgrid.failures import FileError, is_out_of_memory
+from kernelgrid.failures import FileError, UsageError, is_out_of_memory
 from kernelgrid.tensors import Inputs, copy_of, floats_in, layout_of, map_tensors, tensors_in
+from kernelgrid.wording import CALL, Wording
 
 # In a backward case the outputs' gradients travel as one more input, under this name.
 UPSTREAM = "grad"
 
 
 class Operation(ABC):
+    device: torch.device
+    backward: bool
+    wording: Wording
     # Released kernel files count on a list or dict being constant, unless DIFFERENTIATE names it.
     differentiates_containers = False
 
     @abstractmethod
     def declared(self, name: str, default: Any = None) -> Any:
         """`kernel`, `reference`, or one of a kernel file's optional names."""
-
-    @property
-    @abstractmethod
-    def device(self) -> torch.device: ...
-
-    @property
-    @abstractmethod
-    def backward(self) -> bool: ...
 
     @property
     def takes_out(self) -> bool:
@@ -64,7 +60,8 @@ class Operation(ABC):
         ]
         chosen = self._positions("DIFFERENTIATE", inputs) or usual or floats
         if unfit := [self.input_names(inputs)[index] for index in chosen if index not in floats]:
-            raise FileError(f"DIFFERENTIATE names {unfit[0]!r}, which is not a floating-point tensor")
+            said = self.wording.declaration("DIFFERENTIATE")
+            raise FileError(f"{said} names {unfit[0]!r}, which is not a floating-point tensor")
         if not chosen:
             raise FileError("a backward case needs a floating-point tensor among its inputs")
         return chosen
@@ -86,7 +83,8 @@ class Operation(ABC):
             return []
         names = self.input_names(inputs)
         if unknown := wanted - {*names, *map(str, range(len(names))), UPSTREAM}:
-            raise FileError(f"{declaration} names {min(unknown)!r}; the inputs are {', '.join(names)}")
+            said = self.wording.declaration(declaration)
+            raise FileError(f"{said} names {min(unknown)!r}; the inputs are {', '.join(names)}")
         return [index for index, name in enumerate(names) if {name, str(index)} & wanted]
 
     def as_called(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,11 +154,30 @@ class Operation(ABC):
             try:
                 result = kernel(*target, *inputs, **prepared[0], **tuning)
             except TypeError:
-                _require_fit(kernel, len(inputs), bool(target), {**prepared[0], **tuning})
+                self._require_fit(len(inputs), {**prepared[0], **tuning}, takes_out=bool(target))
                 raise
             return target[0] if target else result
 
         return tuned if target else self.as_called(tuned)
+
+    def _require_fit(self, inputs: int, tuning: dict[str, Any], takes_out: bool) -> None:
+        """Says which side to mend, if the kernel's parameters cannot take its arguments."""
+        signature, wording = signature_of(self.declared("kernel")), self.wording
+        for name, value in tuning.items():
+            try:
+                signature.bind_partial(**{name: value})
+            except TypeError:
+                remove = wording.remove_block if name == "block" else wording.remove_tuning
+                raise UsageError(f"kernel() takes no `{name}`; add that parameter, or {remove}") from None
+        try:
+            signature.bind(*range(inputs + takes_out), **tuning)
+        except TypeError as error:
+            given = ", ".join([*["out"] * takes_out, f"{inputs} {wording.inputs}", *tuning])
+            misfit = f"kernel() does not fit its arguments ({given}): {error}"
+            if "block" in signature.parameters and "block" not in tuning:
+                raise UsageError(f"{misfit}; {wording.add_block}") from None
+            hint = "a result is allocated only for a first parameter named `out`"
+            raise FileError(f"{misfit}; {hint}") from None
 
     def in_one_form(self, result: Any, inputs: Inputs) -> Any:
         """The kernel's or the reference's result, after `canonical` if there is one."""
@@ -179,20 +196,13 @@ class Functions(Operation):
     """An operation without a file. `names` holds what a kernel file would define."""
 
     names: Mapping[str, Any]
-    on: torch.device
-    with_gradients: bool = False
+    device: torch.device
+    backward: bool = False
+    wording: Wording = CALL
     differentiates_containers = True
 
     def declared(self, name: str, default: Any = None) -> Any:
         return default if self.names.get(name) is None else self.names[name]
-
-    @property
-    def device(self) -> torch.device:
-        return self.on
-
-    @property
-    def backward(self) -> bool:
-        return self.with_gradients
 
 
 def _layouts(function: Callable[..., Any], inputs: Inputs) -> tuple[list[torch.Tensor], Any]:
@@ -206,26 +216,3 @@ def _layouts(function: Callable[..., Any], inputs: Inputs) -> tuple[list[torch.T
     with torch.device("meta"):
         result = function(*map_tensors(layout_of, inputs))
     return result_tensors(result), form_of(result)
-
-
-def _require_fit(kernel: Callable[..., Any], inputs: int, takes_out: bool, tuning: dict[str, Any]) -> None:
-    """Says which side to mend, if the kernel's parameters cannot take its arguments."""
-    signature = signature_of(kernel)
-    for name, value in tuning.items():
-        try:
-            signature.bind_partial(**{name: value})
-        except TypeError:
-            key = "`blocks`" if name == "block" else "it"
-            raise FileError(
-                f"kernel() takes no `{name}`; add that parameter, or remove {key} from the experiment"
-            ) from None
-    try:
-        signature.bind(*range(inputs + takes_out), **tuning)
-    except TypeError as error:
-        given = ", ".join([*["out"] * takes_out, f"{inputs} from inputs()", *tuning])
-        hint = (
-            "list `blocks` in the experiment"
-            if "block" in signature.parameters and "block" not in tuning
-            else "a result is allocated only for a first parameter named `out`"
-        )
-        raise FileError(f"kernel() does not fit its arguments ({given}): {error}; {hint}") from None

@@ -10,23 +10,25 @@ from kernelgrid.contract.kernel_file import Case, KernelFile
 from kernelgrid.contract.operation import Operation
 from kernelgrid.failures import FileError
 from kernelgrid.tensors import Inputs
+from kernelgrid.wording import STUDY, Wording
 
 
 @dataclass(frozen=True)
 class Operator(Operation):
     file: KernelFile
     case: Case
+    wording: Wording = STUDY
 
     def declared(self, name: str, default: Any = None) -> Any:
         found = self.file.kernel if name == "kernel" else self.file.optional(name, default)
         return partial(found, self.case) if found and name == "kernel_arguments" else found
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> torch.device:  # type: ignore[override]
         return self.case.device
 
     @property
-    def backward(self) -> bool:
+    def backward(self) -> bool:  # type: ignore[override]
         return self.case.backward
 
     def notes(self, inputs: Inputs) -> list[str]:

@@ -1,12 +1,14 @@
-"""torch's process-wide choices of algorithm and precision."""
+"""torch's process-wide defaults, and its choices of algorithm and precision."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch.backends import cuda
 
+MATMUL = "cuda.matmul.fp32_precision"
 # A setting stands before those that it overrides.
 _BACKENDS = """
     cudnn.allow_tf32 fp32_precision cudnn.fp32_precision cudnn.conv.fp32_precision cudnn.rnn.fp32_precision
@@ -24,11 +26,24 @@ def _attribute(path: str) -> _Switch:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
+def _set_matmul(precision: str) -> None:
+    """With the older switch, which torch refuses to read while the two disagree."""
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    cuda.matmul.fp32_precision = precision
+
+
+def _set_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
 _SWITCHES: dict[str, _Switch] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "device": (torch.get_default_device, _set_device),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     **{path: _attribute(path) for path in _BACKENDS.split()},
+    MATMUL: (_attribute(MATMUL)[0], _set_matmul),
     **{
         name: (getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"))
         for name in ("flash", "mem_efficient", "math", "cudnn")
@@ -48,6 +63,15 @@ def set_switches(values: Mapping[str, Any]) -> None:
     for name, (_, write) in _SWITCHES.items():
         if (value := values.get(name)) is not None and _read(name) != value:  # torch can forbid setting them
             write(value)
+
+
+@contextmanager
+def switches_restored(names: Iterable[str] = _SWITCHES) -> Iterator[None]:
+    before = read_switches(names)
+    try:
+        yield
+    finally:
+        set_switches(before)
 
 
 def _read(name: str) -> Any:

@@ -1,6 +1,6 @@
 """One cell from start to end: check, time, check again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -40,9 +40,7 @@ def _skip_refusal(report: Report, **fields: Any) -> None:
     report(**fields | ({"outcome": "skipped"} if fields.get("outcome") == "refused" else {}))
 
 
-def _check_and_time(
-    session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None], report: Report
-) -> None:
+def _check_and_time(session: Session, cell: Cell, operator: Operator, report: Report) -> None:
     device, notes, lost = session.device, list[str](), list[str]()
 
     def note(more: Iterable[str]) -> None:
@@ -54,13 +52,13 @@ def _check_and_time(
         lost.extend(fields["lost_baselines"].split(","))
         report(**fields)
 
-    first, fresh = trials_of(session, cell, operator, enter)
+    first, fresh = trials_of(session, cell, operator, report)
     held = sum(each.untyped_storage().nbytes() for each in tensors_in(first.inputs) + first.results)
     bench = Bench(operator, cell.tuning, arena_of(device).home_for(held))
     # A kernel that runs out of memory beside large trials might have had enough alone.
     crowded = first.nbytes + fresh.nbytes > _MOST_KEPT_SHARE * device.total_bytes()
     with own_memory("the kernel beside its truth") if crowded else nullcontext():
-        enter("the first check")
+        report(stage="the first check")
         with (
             watch_builds(device.code_format, report),
             sizes_of_our_choice() if cell.case.shrunken else nullcontext(),
@@ -70,31 +68,31 @@ def _check_and_time(
         note(first.notes + bench.notes)
         _put_away(device, first)
 
-        enter("timing")
+        report(stage="timing")
         time_cell(session, cell, bench, first.results, report_times)
         bench.check_bands()
         if session.baselines and first.peer_notes is None:
-            enter("the check of the peers")
+            report(stage="the check of the peers")
             first.peer_notes = disagreements(first, cell.timing.baselines, lost)
             _put_away(device, first)
         note(first.peer_notes or [])
 
-        enter("the check after timing")
+        report(stage="the check after timing")
         later, repeats = check_again(bench, fresh, device.synchronize)
         _put_away(device, fresh)
     report(checks=checks + later, **repeats)
 
 
-def trials_of(session: Session, cell: Cell, operator: Operator, enter: Callable[[str], None]) -> list[Trial]:
+def trials_of(session: Session, cell: Cell, operator: Operator, report: Report) -> list[Trial]:
     """The values for the first check, and fresh ones for the check after timing."""
     session.turn_to(cell)
     for seed in range(cell.seed + len(session.trials), cell.seed + 2):
         # A shrunken case has sizes that the file's author did not choose.
-        enter("inputs()")
+        report(stage="inputs()")
         with unsuitable_for("inputs()") if cell.case.shrunken else own_memory("the inputs"):
             inputs = draw(operator, seed)
         _require_strides(cell.case, inputs)
-        enter("the reference")
+        report(stage="the reference")
         with unsuitable_for("the reference") if cell.case.shrunken else nullcontext():
             session.trials.append(trial := prepare_trial(operator, inputs))
         _put_away(session.device, trial)

@@ -32,7 +32,7 @@ _STDLIB = sysconfig.get_path("stdlib")
 _ROOMS = ("parts", "launch")
 # The rest of kernelgrid is in every cell's key already.
 _FOR_KERNELS = tuple(f"{LIBRARY}/{room}/" for room in (*_ROOMS, "workflow/kernels"))
-_KERNELBENCH = ("kernelbench", "module_parameters", "patches", "switches", "weights")
+_KERNELBENCH = ("kernelbench", "module_parameters", "patches", "weights")
 _FOR_KERNELS += tuple(f"{LIBRARY}/contract/{name}.py" for name in _KERNELBENCH)  # these act as a kernel file
 # What these open is their own business, such as caches, but for the modules that load files on request.
 _MACHINERY = ("torch", "triton", "kernelgrid", "psutil", "pynvml", "linecache", "__main__")

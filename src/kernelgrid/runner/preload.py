@@ -35,7 +35,7 @@ def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
     """Runs neither the kernel nor a peer, which might tune itself on a busy GPU."""
 
     def load(operator: Operator) -> None:
-        trials_of(session, cell, operator, lambda stage: report(stage=stage))
+        trials_of(session, cell, operator, report)
         report(stage="loading the baselines")
         load_for_timing(session, operator, cell.timing.baselines)
 

@@ -1,6 +1,5 @@
 """One probe: a cell's first check, on bent inputs, with no timing."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,16 +20,14 @@ from kernelgrid.runner.session import Report, Session, attempt, draw
 from kernelgrid.spec import Cell, label
 from kernelgrid.tensors import tensors_in
 
-Enter = Callable[[str], None]
-
 
 def probe_cell(session: Session, cell: Cell, report: Report) -> None:
     session.turn_to(cell)
     attempt(_check_wide if cell.case.edge == WIDE else _check, session, cell, report)
 
 
-def _check(session: Session, cell: Cell, operator: Operator, enter: Enter, report: Report) -> None:
-    enter("the reference")
+def _check(session: Session, cell: Cell, operator: Operator, report: Report) -> None:
+    report(stage="the reference")
     notes: list[str] = []
     try:
         trials = _trials(operator, cell)
@@ -44,7 +41,7 @@ def _check(session: Session, cell: Cell, operator: Operator, enter: Enter, repor
         notes.append(f"tried on {label(operator.case.shape)}, because {refusal}")
         report(notes=notes[0])
 
-    enter("the first check")
+    report(stage="the first check")
     checks: list[dict[str, Any]] = []
     lenient = cell.case.dim_names or cell.case.edge.startswith(POSITIONS)
     with (
@@ -88,17 +85,17 @@ def _reshaped(operator: Operator, cell: Cell, shape: tuple[int, ...]) -> Operato
     )
 
 
-def _check_wide(session: Session, cell: Cell, operator: Operator, enter: Enter, report: Report) -> None:
+def _check_wide(session: Session, cell: Cell, operator: Operator, report: Report) -> None:
     first, *rest = cell.case.shape
     drawn = partial(draw, seed=cell.seed)
     if cell.case.dim_names:
-        enter("the reference")
+        report(stage="the reference")
         small, wide = operator, _reshaped(operator, cell, (first * _growth(operator, cell), *rest))
         report(notes=f"tried with {cell.case.dim_names[0]}={wide.case.shape[0]}")
     else:
         small, wide = _reshaped(operator, cell, (max(shrunk(cell.case.shape)[0], 1), *rest)), operator
     with sizes_of_our_choice() if cell.case.dim_names else nullcontext():
-        check_wide(small, wide, cell.tuning, drawn, session.device, enter)
+        check_wide(small, wide, cell.tuning, drawn, session.device, lambda stage: report(stage=stage))
     report(checks=[])
 
 

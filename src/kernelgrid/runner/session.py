@@ -4,19 +4,21 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from kernelgrid import failures
 from kernelgrid.checking.trial import Trial
 from kernelgrid.compat import interpreter
 from kernelgrid.contract import kernel_file
 from kernelgrid.contract.operator import Operator
 from kernelgrid.device import Device
-from kernelgrid.failures import FileError, KernelFault, NoRoom, StrayWrite, classify, is_out_of_memory
 from kernelgrid.runner import loads
 from kernelgrid.runner.messages import Report as Report
 from kernelgrid.spec import Cell, digest, to_json
 from kernelgrid.tensors import Inputs, map_tensors
+from kernelgrid.wording import STUDY, Wording
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Session:
     device: Device
     own_processes: int = 1
     baselines: bool = True  # without them, only the kernel is timed
+    wording: Wording = STUDY
     tainted: bool = False  # the process must serve no further cell
     lacked_memory: bool = False  # a cell has ended for that reason
     settled_bytes: int = 0  # its resident memory after its first cell
@@ -42,9 +45,9 @@ class Session:
                 self.device.release_memory()
 
 
-def open_operator(cell: Cell) -> Operator:
+def open_operator(cell: Cell, wording: Wording = STUDY) -> Operator:
     file = kernel_file.load(cell.source.path).select(cell.variant)
-    return Operator(file, file.case(cell.case, cell.environment.device))
+    return Operator(file, file.case(cell.case, cell.environment.device, wording), wording)
 
 
 def draw(operator: Operator, seed: int) -> Inputs:
@@ -52,30 +55,36 @@ def draw(operator: Operator, seed: int) -> Inputs:
     return operator.with_upstream(inputs)
 
 
-def attempt(steps: Callable[..., None], session: Session, cell: Cell, report: Report) -> None:
-    """Runs `steps(session, cell, operator, enter, report)`, and reports a failure as an outcome."""
+def attempt(
+    steps: Callable[[Session, Cell, Operator, Report], None], session: Session, cell: Cell, report: Report
+) -> None:
+    """Runs the steps on the cell's file, and reports a failure as an outcome, with its stage."""
     stage = ""
 
-    def enter(name: str) -> None:
+    def follow(**fields: Any) -> None:
         nonlocal stage
-        report(stage=(stage := name))
+        stage = fields.get("stage", stage)
+        report(**fields)
 
     try:
         if session.device.type == "cpu" and (reason := interpreter.unusable(cell.case.dtype)):
             report(outcome="skipped", reason=reason)
             return
-        enter("importing the kernel file")
-        operator = open_operator(cell)
+        follow(stage="importing the kernel file")
+        operator = open_operator(cell, session.wording)
         report(tolerance_json=to_json(operator.file.optional("TOLERANCE", {})))
         with operator.file.running(operator.case):
-            steps(session, cell, operator, enter, report)
+            steps(session, cell, operator, follow)
         report(outcome="measured", reason="")
     except (Exception, SystemExit) as error:
-        if error.__cause__ or not isinstance(error, FileError | KernelFault):  # else its frames are only ours
+        # Otherwise its frames are only ours.
+        if error.__cause__ or not isinstance(error, failures.FileError | failures.KernelFault):
             traceback.print_exception(error, file=sys.stderr)
-        outcome, reason = classify(error, stage, (*cell.source.files, *loads.own_files()))
+        outcome, reason = failures.classify(error, stage, (*cell.source.files, *loads.own_files()))
         report(outcome=outcome, reason=reason)
-        session.lacked_memory = isinstance(error, NoRoom) or is_out_of_memory(error)
+        if isinstance(error, failures.UsageError):
+            report(misused_key=error.key)
+        session.lacked_memory = isinstance(error, failures.NoRoom) or failures.is_out_of_memory(error)
         session.tainted |= (
-            session.lacked_memory or isinstance(error, StrayWrite) or not session.device.is_alive()
+            session.lacked_memory or isinstance(error, failures.StrayWrite) or not session.device.is_alive()
         )

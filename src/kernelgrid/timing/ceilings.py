@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelgrid.contract.kernel_file import TorchState
+from kernelgrid.contract.switches import MATMUL, switches_restored
 from kernelgrid.device import Device
 from kernelgrid.timing.providers import Setting, time_alone
 
@@ -13,6 +13,7 @@ _COPY_BYTES = 1 << 30  # far beyond any L2
 _SIDE = 4096  # enough tiles to fill the largest GPU, and short enough not to throttle it
 
 
+@switches_restored([MATMUL])
 def measure_ceilings(device: Device) -> list[dict[str, Any]]:
     def seconds(call: Any) -> float:
         call()
@@ -23,11 +24,9 @@ def measure_ceilings(device: Device) -> list[dict[str, Any]]:
     rows = [{"name": "copy", "value": 2 * _COPY_BYTES / copy_s / 1e9, "unit": "GB/s"}]
     if peak := device.peak_bandwidth_gbps():
         rows.append({"name": "memory_peak", "value": peak, "unit": "GB/s"})
-    before = TorchState.read()
     for name in ("float16", "bfloat16", "tf32", "float32", "float64"):
         torch.set_float32_matmul_precision("high" if name == "tf32" else "highest")
         a, b = torch.randn(2, _SIDE, _SIDE, dtype=getattr(torch, name, torch.float32), device=device.type)
         product_s = seconds(partial(torch.mm, a, b.T))
         rows.append({"name": name, "value": 2 * _SIDE**3 / product_s / 1e12, "unit": "TFLOP/s"})
-    before.apply()
     return rows

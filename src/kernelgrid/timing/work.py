@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelgrid.contract.operator import Operator
-from kernelgrid.tensors import Inputs, distinct_bytes, tensors_in
+from kernelgrid.tensors import Inputs, distinct_bytes, dtype_name, tensors_in
 
 
 def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dict[str, Any]:
@@ -14,7 +14,7 @@ def work(operator: Operator, inputs: Inputs, results: list[torch.Tensor]) -> dic
         None if operator.case.backward else operator.file.optional(name) for name in ("bytes_moved", "flops")
     )
     moved = own_bytes(*inputs) if own_bytes else sum(map(distinct_bytes, tensors_in(inputs) + results))
-    dtype = str(operator.case.dtype).removeprefix("torch.")
+    dtype = dtype_name(operator.case.dtype)
     if dtype == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtype = "tf32"
     dtype = operator.file.optional("FLOPS_CEILING", {}).get(dtype, dtype)

@@ -8,34 +8,22 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.planning.single_case import existing_file, find_file, plan_single
 from kernelgrid.prerequisites import check_build_tools
 from kernelgrid.runner.libraries import import_libraries
-from kernelgrid.runner.messages import Answer, Request
+from kernelgrid.runner.messages import Answer, Report, Request
 from kernelgrid.schema import FAILING
 from kernelgrid.spec import Cell, Plan, slug
+from kernelgrid.wording import COMMAND
+
+if TYPE_CHECKING:  # the runner imports torch, which waits for the planned device
+    from kernelgrid.runner.session import Session
 
 _SLOW_ELEMENTS = 1 << 20
-# The engines speak to the author of a config.
-_WORDS = {
-    r"add to the config: tolerances: .*reduced\}\]": "pass --precision reduced",
-    "list `blocks` in the experiment": "pass --block",
-    "remove `blocks` from the experiment": "leave out --block",
-    "remove it from the experiment": "leave it out",
-    "; the experiment names none; give it `dims` or a `table`": "; pass it with --dim",
-    "; the experiment names": "; the command names",
-}
-# Reasons that blame the command's arguments and not the kernel, and the config's key for each.
-_USAGE = {
-    r"(case\.dims has no |the problem's sizes: )": "dims",
-    r"case\.dtypes has no ": "dtypes",
-    r"kernel\(\) takes no `|kernel\(\) does not fit .*pass --block": "",
-    "the problem is unusable: ": "",
-}
 
 
 def check_file(written: str, settings: dict[str, Any], shrink: bool) -> Row:
@@ -52,10 +40,8 @@ def check_solution(
     problem: str, solution: str, settings: dict[str, Any], shrink: bool, evaluate: bool
 ) -> Row:
     """In a child process, because generated code may crash, hang or exit."""
-    files, (experiment,) = (
-        (str(existing_file(problem)), str(existing_file(solution))),
-        settings["experiments"],
-    )
+    files = str(existing_file(problem)), str(existing_file(solution))
+    (experiment,) = settings["experiments"]
     if [b"class ModelNew" in Path(each).read_bytes() for each in files] == [True, False]:
         raise ConfigError(f"{problem} defines `ModelNew`, and {solution} does not; name the problem first")
     if "shapes" in experiment:
@@ -71,23 +57,26 @@ def check_solution(
         return _result(replace(plan, cells=cells), _in_a_child) | {"kernel": Path(solution).stem}
 
 
-def _here(plan: Plan, cell: Cell) -> Row:
+def _measure(session: "Session", cell: Cell, report: Report) -> None:
     from kernelgrid.runner.cell import measure_cell
+
+    session.wording = COMMAND
+    measure_cell(session, cell, report)
+
+
+def _here(plan: Plan, cell: Cell) -> Row:
     from kernelgrid.runner.perform import perform
 
     answer = Answer()
-    answer.ending = perform(
-        plan.environment, Request(measure_cell, cell, plan.timeout_s), answer.fields.update
-    )
+    answer.ending = perform(plan.environment, Request(_measure, cell, plan.timeout_s), answer.fields.update)
     return answer.row
 
 
 def _in_a_child(plan: Plan, cell: Cell) -> Row:
-    from kernelgrid.runner.cell import measure_cell
     from kernelgrid.runner.child import Child
 
     with Child(plan.environment) as child:
-        answer = child.ask(Request(measure_cell, cell, plan.timeout_s))
+        answer = child.ask(Request(_measure, cell, plan.timeout_s))
     print(answer.log, end="", file=sys.stderr)
     return answer.row
 
@@ -112,19 +101,15 @@ def _result(plan: Plan, measure: Callable[[Plan, Cell], Row]) -> Row:
 
 
 def _judged(plan: Plan, cell: Cell, row: Row) -> Row:
-    verdict = assess(cell.columns() | row, plan.tolerances)
-    reason = verdict.reason
-    for in_a_config, in_a_command in _WORDS.items():
-        reason = re.sub(in_a_config, in_a_command, reason)
-    for pattern, key in _USAGE.items():
-        if verdict.status == "error" and re.match(pattern, reason):
-            raise ConfigError(reason, (key,) if key else ())
+    verdict = assess(cell.columns() | row, plan.tolerances, COMMAND)
+    if (key := row.get("misused_key")) is not None:
+        raise ConfigError(verdict.reason, (key,) if key else ())
     times = {
         each["provider"]: each["time_us"] for each in row.get("times", ()) if each["timer"] != "interpreter"
     }
     return {
         "status": verdict.status,
-        "reason": reason,
+        "reason": verdict.reason,
         "precision": verdict.precision,
         "fault": verdict.fault,
         "notes": row.get("notes", ""),

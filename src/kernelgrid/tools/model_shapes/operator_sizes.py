@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kernelgrid.compat.whole_operators import OperatorCall
-from kernelgrid.tensors import tensors_in
+from kernelgrid.tensors import dtype_name, tensors_in
 
 # For each product, the names of its two factors.
 _PRODUCTS = {
@@ -77,18 +77,14 @@ def rows(table: str, tensor: torch.Tensor, width: int | None = None) -> Sized:
     return _sized(table, tensor, M=tensor.numel() // max(width, 1), N=width)
 
 
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def _sized(table: str, typical: torch.Tensor, **sizes: int) -> Sized:
-    return Sized(table, tuple(sizes.items()), _dtype(typical))
+    return Sized(table, tuple(sizes.items()), dtype_name(typical.dtype))
 
 
 def _product(x: torch.Tensor, w: torch.Tensor, result: torch.Tensor) -> Sized:
     """Of x [..., M, K] and w [..., K, N]. One matrix for the whole batch makes it a linear layer."""
     n, k = w.size(-1) if w.ndim > 1 else 1, x.size(-1)
-    dtype = _dtype(x) if x.dtype == w.dtype else f"x={_dtype(x)} w={_dtype(w)}"
+    dtype = dtype_name(x.dtype) if x.dtype == w.dtype else f"x={dtype_name(x.dtype)} w={dtype_name(w.dtype)}"
     if w.ndim <= 2:
         return Sized("linear", (("M", math.prod(x.shape[:-1])), ("N", n), ("K", k)), dtype)
     m = x.size(-2) if x.ndim > 1 else 1

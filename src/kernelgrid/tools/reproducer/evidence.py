@@ -19,7 +19,7 @@ from kernelgrid.runner.processes import step_for
 from kernelgrid.runner.session import Session
 from kernelgrid.schema import FAILING
 from kernelgrid.spec import Cell, Plan
-from kernelgrid.tensors import Inputs, copy_of, map_tensors, tensors_in
+from kernelgrid.tensors import Inputs, copy_of, extent, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,7 @@ def _on_host(tree: Any) -> Any:
     """Without the guard bands that share their memory, and safe from a broken GPU context."""
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
-        span = (
-            sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-        )
-        memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
+        memory = tensor.detach().as_strided((extent(tensor),), (1,))
         return memory.to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
 
     return map_tensors(copied, tree)
