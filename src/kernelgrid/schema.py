@@ -13,6 +13,7 @@ IDENTITY = [
     ("shape", TEXT),
     ("dtype", TEXT),
     ("dims_json", TEXT),  # the named sizes
+    ("dtypes_json", TEXT),  # the dtypes that are given for single inputs
     ("variant", TEXT),  # the kernel file's function
     ("block", TEXT),  # empty for a kernel with no block axis
     ("tuning", TEXT),  # unique within a case: the block and the further axes
@@ -35,6 +36,15 @@ PROVENANCE = [
 ]
 
 ORIGIN = [("source_hash", TEXT), ("seed", COUNT), ("isolation", TEXT)]
+
+WORKLOAD = [
+    ("experiment", TEXT),
+    ("name", TEXT),  # from a table of cases
+    ("calls", REAL),  # of this case in one step of a model
+    ("step", TEXT),  # what the table was crossed with: cases with one `step` make up one step of a model
+]
+
+USAGE = [("elapsed_s", REAL), ("worker_rss_bytes", COUNT), ("worker_gpu_bytes", COUNT)]
 
 TIMES = [
     ("provider", TEXT),
@@ -140,36 +150,20 @@ CELL = pa.schema(
         ("tolerance_json", TEXT),  # the kernel file's own
         ("code", TEXT),  # space-separated paths of the generated code
         *BUILD,
-        ("elapsed_s", REAL),
-        ("worker_rss_bytes", COUNT),
-        ("worker_gpu_bytes", COUNT),
+        *USAGE,
         ("spec_json", TEXT),
         ("earlier_json", TEXT),  # the cells that must run first for its failure to show
     ]
 )
 
 MEASUREMENTS = pa.schema(
-    [
-        *IDENTITY,
-        ("experiment", TEXT),
-        ("name", TEXT),  # from a table of cases
-        ("calls", REAL),  # of this case in one step of a model
-        ("step", TEXT),  # what the table was crossed with: cases with one `step` make up one step of a model
-        *TIMES,
-        ("bandwidth_gbps", REAL),
-        ("tflops", REAL),
-        *PROVENANCE,
-        *ORIGIN,
-    ]
+    [*IDENTITY, *WORKLOAD, *TIMES, ("bandwidth_gbps", REAL), ("tflops", REAL), *PROVENANCE, *ORIGIN]
 )
 
 VALIDATION = pa.schema(
     [
         *IDENTITY,
-        ("experiment", TEXT),
-        ("name", TEXT),  # from a table of cases
-        ("calls", REAL),  # of this case in one step of a model
-        ("step", TEXT),  # what the table was crossed with: cases with one `step` make up one step of a model
+        *WORKLOAD,
         ("status", TEXT),
         ("reason", TEXT),
         ("precision", TEXT),  # full | working | reduced; of right cells
@@ -180,9 +174,7 @@ VALIDATION = pa.schema(
         ("lost_baselines", TEXT),
         *ACCURACY,
         *BUILD,
-        ("elapsed_s", REAL),
-        ("worker_rss_bytes", COUNT),
-        ("worker_gpu_bytes", COUNT),
+        *USAGE,
         ("log", TEXT),  # this and the next two: failing cells only
         ("code", TEXT),
         ("command", TEXT),
@@ -241,6 +233,10 @@ OPERATORS = pa.schema(
     ]
 )
 
+HOTSPOT = pa.struct(
+    [("function", TEXT), ("calls_per_launch", REAL), ("own_us", REAL), ("cumulative_us", REAL)]
+)
+
 LAUNCH = pa.schema(
     [
         ("arguments", TEXT),  # tensors | descriptors
@@ -251,19 +247,7 @@ LAUNCH = pa.schema(
         ("host_us", REAL),
         ("samples_us", pa.list_(pa.float32())),
         ("launches_per_batch", COUNT),
-        (
-            "profile",
-            pa.list_(
-                pa.struct(
-                    [
-                        ("function", TEXT),
-                        ("calls_per_launch", REAL),
-                        ("own_us", REAL),
-                        ("cumulative_us", REAL),
-                    ]
-                )
-            ),
-        ),
+        ("profile", pa.list_(HOTSPOT)),
         *PROVENANCE,
     ]
 )

@@ -38,6 +38,12 @@ def with_own_generators(tree: Any) -> Any:
     return tree_map_only(torch.Generator, copied, tree)
 
 
+def generator_states(device: torch.device) -> list[bytes]:
+    """Of torch's own generators, which change with each draw on the CPU or on this device."""
+    owners = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+    return [owner.get_rng_state().numpy().tobytes() for owner in owners]
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
 

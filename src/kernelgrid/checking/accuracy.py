@@ -1,7 +1,6 @@
 """One output against its truth: the statistics from which verdicts are made later."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -69,11 +68,8 @@ def _against(
         **_slope(errors, target, trial),
     }
     if target.selection and same_as_eager:  # eager may rank values that its own rounding has made equal
-        return (
-            row
-            | {"element_error": 0.0, "norm_error": 0.0, "elements_over": list(Errors.over)}
-            | _worst(values, target, 0, shape)
-        )
+        row |= {"element_error": 0.0, "norm_error": 0.0, "elements_over": list(Errors.over)}
+        return row | _worst(values, target, 0, shape)
     if not len(values):
         return row
     row |= _worst(values, target, errors.worst_at, shape)
@@ -139,7 +135,8 @@ def _at_working_precision(
     added |= _worst(raw, target, found.worst_at, shape) | {
         "wrong_elements": int(wrong.sum()),
         "pattern": "indices that repeat" if repeats else name_pattern(wrong),
-        "unwritten": _count_poison(raw, found.wrong, poison),
+        # In an 8-bit type a right value often has the poison's bits, so the element must also be off.
+        "unwritten": int((_has_poison(raw, poison) & found.wrong).sum()),
         "error_map": error_map(wrong, expected.name),
     }
     slight = raw.is_floating_point() and found.worst <= _SLIGHT and row["rel_error"] <= _SLIGHT * epsilon
@@ -194,16 +191,9 @@ def _kind(row: Row, even: bool, slight: bool, rounding: float, epsilon: float) -
     return "precision" if even and not leans and row["rel_error"] <= coarsest else "logic"
 
 
-def _count_poison(values: torch.Tensor, wrong: torch.Tensor, poison: int) -> int:
-    """In an 8-bit type a right value often has the poison's bits, so the element must also be off."""
-    return int((_has_poison(values, poison) & wrong).sum())
-
-
 def _has_poison(values: torch.Tensor, poison: int) -> torch.Tensor:
-    pattern: Any = bits(
-        torch.full((values.itemsize,), poison, dtype=torch.uint8, device="cpu").view(values.dtype)
-    ).item()
-    return bits(values) == pattern
+    element = torch.full((values.itemsize,), poison, dtype=torch.uint8, device="cpu").view(values.dtype)
+    return bits(values) == bits(element).item()
 
 
 def still_poisoned(values: torch.Tensor, eager: torch.Tensor, poison: int) -> torch.Tensor:

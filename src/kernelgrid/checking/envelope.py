@@ -105,7 +105,7 @@ def without_steps(
     if target.is_eager or not values.is_floating_point() or not trial.truth:
         return None
     spread, precision = trial.working_spread(expected, target), trial.precision
-    near = trial.fine_spread(expected)
+    near = trial.fine_spreads[expected.position]
     gain = _STEP * precision.amplitude(working=True) / precision.amplitude(working=False)
     calm, count = values.clone(), 0
     for part in chunks(len(values)):

@@ -76,9 +76,7 @@ def read_call(
         if not callable(function):
             raise TypeError(f"`{name}` must be a function or a module, not {type(function).__name__}")
     try:
-        limits_for(
-            {"kernel": "", "dtype": "", "tolerance_json": json.dumps(keywords.get("tolerance") or {})}, ()
-        )
+        limits_for({"dtype": "", "tolerance_json": json.dumps(keywords.get("tolerance") or {})}, ())
     except (TypeError, ValueError) as error:
         raise ValueError(f"`tolerance` is unusable: {error}") from None
     device, backward, note = _device_of(inputs), bool(keywords.get("backward")), ""

@@ -19,25 +19,28 @@ from kernelgrid.checking.verdicts import Row, Verdict, assess
 from kernelgrid.compat import interpreter
 from kernelgrid.contract.operation import Operation
 from kernelgrid.failures import KernelFault, classify
-from kernelgrid.tensors import Inputs, copy_of, dtype_name, fingerprint, flat, map_tensors, tensors_in
+from kernelgrid.tensors import (
+    Inputs,
+    copy_of,
+    dtype_name,
+    fingerprint,
+    flat,
+    floats_in,
+    map_tensors,
+)
 
-_NOT_OWN = (Path(__file__).parents[1], Path(traceback.__file__).parent)  # ours, and the standard library
+_NOT_OWN = (f"{Path(__file__).parents[1]}/", f"{Path(traceback.__file__).parent}/")  # ours, and Python's own
 
 
 def check_given(
     operation: Operation, inputs: Inputs, tuning: Mapping[str, Any], trials: list[Trial] | None = None
 ) -> Verdict:
     """`trials` keeps the truth for further kernels with the same reference and inputs."""
-    floats = [each.dtype for each in tensors_in(inputs) if each.is_floating_point()]
+    floats = [each.dtype for each in floats_in(inputs)]
     dtype = dtype_name(max(floats, key=lambda each: torch.finfo(each).eps, default=torch.float32))
     if operation.device.type == "cpu" and (reason := interpreter.unusable(dtype)):
         return Verdict("skipped", reason)
-    row: Row = {
-        "kernel": "",
-        "dtype": dtype,
-        "outcome": "measured",
-        "tolerance_json": json.dumps(operation.declared("TOLERANCE", {})),
-    }
+    row: Row = {"dtype": dtype, "tolerance_json": json.dumps(operation.declared("TOLERANCE", {}))}
     trials, stage = [] if trials is None else trials, "the reference"
     synchronize = torch.get_device_module(operation.device).synchronize
     bench = Bench(operation, dict(tuning))
@@ -60,13 +63,9 @@ def check_given(
 def failed(error: BaseException, stage: str) -> Verdict:
     """The verdict for what a call has raised."""
     files = {each.filename for each in traceback.extract_tb(error.__traceback__)}
-    own = [
-        each
-        for each in files
-        if not any(map(Path(each).is_relative_to, _NOT_OWN)) and "-packages/" not in each
-    ]
+    own = [each for each in files if "-packages/" not in each and not each.startswith(_NOT_OWN)]
     outcome, reason = classify(error, stage, own)
-    return assess({"kernel": "", "dtype": "", "outcome": outcome, "reason": reason})
+    return assess({"outcome": outcome, "reason": reason})
 
 
 def _require_no_memory(bench: Bench, trial: Trial, synchronize: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelgrid.checking.truth import UNINITIALISED
-from kernelgrid.compat.torch_dispatch import OperatorMode, traits_of
+from kernelgrid.compat.torch_dispatch import OutsideCompiledCode, traits_of
 from kernelgrid.tensors import storage_bytes, view_on
 
 # A multiple of the allocator's 512 bytes, so that the tensor inside is aligned as usual.
@@ -53,7 +53,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-class GuardAllocations(OperatorMode):
+class GuardAllocations(OutsideCompiledCode):
     """Moves each tensor that a kernel function allocates between bands, and poisons the empty ones."""
 
     _INITIALISED = frozenset(
@@ -65,11 +65,6 @@ class GuardAllocations(OperatorMode):
         super().__init__()
         self.device, self.poison = device, poison
         self.buffers: list[Guarded] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise a kernel that uses torch.compile would run, and be checked, uncompiled."""
-        return True
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name = operator(*args, **kwargs), traits_of(operator).name

@@ -8,7 +8,7 @@ from kernelgrid.checking.guarded_call import compared, outputs_of
 from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import assess
 from kernelgrid.failures import KernelFault
-from kernelgrid.tensors import copy_of, tensors_in, with_own_generators
+from kernelgrid.tensors import copy_of, with_own_generators
 
 
 def disagreements(trial: Trial, wanted: Collection[str], lost: Collection[str]) -> list[str]:
@@ -25,25 +25,14 @@ def disagreements(trial: Trial, wanted: Collection[str], lost: Collection[str]) 
     for name, function in functions.items():
         if name in lost:
             continue
-        reason = ""
         try:
-            for index in trial.reference.writable:
-                for own, original in zip(
-                    tensors_in(inputs[index]), tensors_in(trial.inputs[index]), strict=True
-                ):
-                    own.copy_(original)
+            for own, original in zip(*map(operation.writable, (inputs, trial.inputs)), strict=True):
+                own.copy_(original)
             outputs = outputs_of(operation.as_called(function)(*with_own_generators(inputs)), inputs, trial)
-            row = {
-                "kernel": "",
-                "dtype": "",
-                "outcome": "measured",
-                "checks": compared(outputs, trial, "first"),
-            }
-            if (verdict := assess(row)).status == "wrong":
-                reason = verdict.reason.partition(";")[0]
+            if (verdict := assess({"checks": compared(outputs, trial, "first")})).status == "wrong":
+                notes.append(f"{name} disagrees with the reference: {verdict.reason.partition(';')[0]}")
         except KernelFault:
             notes.append(f"{name} is unchecked, because its result has another form")
         except Exception:
             continue
-        notes += [f"{name} disagrees with the reference: {reason}"] if reason else []
     return notes

@@ -9,7 +9,6 @@ import torch
 from kernelgrid.checking.allowance import Precision
 from kernelgrid.checking.emptiness import differ, idle_results, is_same, passes_idly
 from kernelgrid.checking.reference import Reference
-from kernelgrid.checking.spread import no_spread
 from kernelgrid.checking.trial import Expected, Trial, assumed_spread
 from kernelgrid.checking.yardstick import Target, make_target
 from kernelgrid.contract.operation import Operation
@@ -25,20 +24,19 @@ def prepare_trial(operation: Operation, inputs: Inputs) -> Trial:
         reference = Reference(operation, inputs)
         eagers = reference.eager()
         precision = Precision.of(tensors_in(inputs), eagers)
-        trial = Trial(reference, precision, None, {})
+        trial = Trial(reference, precision)
         trial.formed = len(eagers) - len(tensors_in([inputs[index] for index in reference.writable]))
         trial.notes += operation.notes(inputs)
         _find_truth(trial, eagers)
-        gaps: Any = (
-            reference.unwritten() if trial.truth and trial.truth.survey.leaves_gaps else [None] * len(eagers)
-        )
+        has_gaps = trial.truth and trial.truth.survey.leaves_gaps
+        gaps: Any = reference.unwritten() if has_gaps else [None] * len(eagers)
         for position, name in _names(reference, eagers).items():
             ignored = gaps[position] if gaps[position] is not None and gaps[position].any() else None
             trial.expected.append(_expect(trial, name, position, eagers[position], ignored))
         if not trial.expected:
             raise FileError("the reference returns no tensor and changes no input")
         if trial.truth:  # the targets hold what is still needed of these
-            trial.spreads[False][: len(eagers)] = [torch.empty(0)] * len(eagers)
+            trial.spreads[: len(eagers)] = [torch.empty(0)] * len(eagers)
         return trial
 
 
@@ -48,8 +46,7 @@ def _find_truth(trial: Trial, eagers: list[torch.Tensor]) -> None:
         truth = reference.truth()
         if [len(each) for each in truth.values[: len(eagers)]] != [len(flat(each)) for each in eagers]:
             raise ValueError("its results have other shapes there")
-        spreads = [no_spread(each) for each in truth.values]
-        reference.jiggle(truth, spreads, precision.amplitude(working=False), 1)
+        spreads = reference.spreads(truth, precision.amplitude(working=False))
         # Of a run and its mirror image, one crosses any step that is near, such as a rounding to an integer.
         if any(_has_steps(*pair) for pair in zip(truth.values, spreads, strict=True)):
             reference.jiggle(truth, spreads, precision.amplitude(working=False), -1)
@@ -58,7 +55,7 @@ def _find_truth(trial: Trial, eagers: list[torch.Tensor]) -> None:
     except Exception as error:
         trial.notes.append(f"judged against eager, because the reference fails in float64: {describe(error)}")
         return
-    trial.truth, trial.spreads[False] = truth, spreads
+    trial.truth, trial.spreads = truth, spreads
 
 
 def _has_steps(truth: torch.Tensor, spread: torch.Tensor) -> bool:
@@ -95,9 +92,8 @@ def _expect(
     if not agrees:
         stand_in = eager.double() if eager.is_floating_point() else eager
         spread = assumed_spread(stand_in, precision.amplitude(working=False))
-        targets.insert(
-            0, replace(make_target(stand_in, spread, eager, ignored, precision, 1, False), is_eager=True)
-        )
+        target = make_target(stand_in, spread, eager, ignored, precision, terms=1, trust_eager=False)
+        targets.insert(0, replace(target, is_eager=True))
         if trial.truth:
             trial.notes.append(f"{name} is judged against eager, because float64 computes something else")
     expected = Expected(name, position, layout_of(result), fingerprint([eager]), targets)
@@ -116,7 +112,7 @@ def _true_targets(
     """The float64 run's target, if it is of use; and whether eager computes the same function."""
     if not (truth := trial.truth):
         return [], False
-    true, spread, precision = truth.values[position], trial.spreads[False][position], trial.precision
+    true, spread, precision = truth.values[position], trial.spreads[position], trial.precision
 
     def target(spread: torch.Tensor, trust_eager: bool) -> Target:
         return make_target(true, spread, eager, ignored, precision, truth.survey.longest_sum, trust_eager)

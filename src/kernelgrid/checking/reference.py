@@ -10,12 +10,12 @@ import torch
 from kernelgrid.checking.guards import GuardAllocations
 from kernelgrid.checking.indices import Selection, Tracker
 from kernelgrid.checking.slices import Slicer
-from kernelgrid.checking.spread import Exactness, Jiggle, widen
+from kernelgrid.checking.spread import Exactness, Jiggle, no_spread, widen
 from kernelgrid.checking.truth import Survey, Wide, Widening
 from kernelgrid.contract.operation import Operation
 from kernelgrid.contract.result_forms import form_of, result_tensors
 from kernelgrid.failures import FileError, Unsuitable
-from kernelgrid.tensors import Inputs, bits, copy_of, flat, layout_of, same_bits, tensors_in
+from kernelgrid.tensors import Inputs, bits, copy_of, flat, generator_states, layout_of, same_bits, tensors_in
 
 _FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz})
 # Beyond a tensor of this many elements, the jiggled runs are in float32, which halves their time and memory.
@@ -61,12 +61,11 @@ class Reference:
         self.exactness: Exactness | None = None
 
     def eager(self) -> list[torch.Tensor]:
-        generators = _generator_states(self.operation.device)
+        generators = generator_states(self.operation.device)
         outputs = self.slicer(self._as_written)
         # Its two runs would differ, and that would count as eager's error and excuse any kernel.
-        if generators != _generator_states(self.operation.device) and not same_bits(
-            outputs, self.slicer(self._as_written)
-        ):
+        has_drawn = generators != generator_states(self.operation.device)
+        if has_drawn and not same_bits(outputs, self.slicer(self._as_written)):
             advice = f"{self.operation.wording.draw_inputs} and pass them in"
             raise FileError(f"the reference draws random numbers; {advice}")
         if self.slicer.cuts:  # the layouts are those of a slice
@@ -116,6 +115,12 @@ class Reference:
     def _truth(self, survey: Survey) -> Truth:
         return Truth(*self._evaluate(survey), survey)
 
+    def spreads(self, truth: Truth, amplitude: float, signs: tuple[int, ...] = (1,)) -> list[torch.Tensor]:
+        spreads = [no_spread(each) for each in truth.values]
+        for sign in signs:
+            self.jiggle(truth, spreads, amplitude, sign)
+        return spreads
+
     def jiggle(self, truth: Truth, spreads: list[torch.Tensor], amplitude: float, sign: int) -> None:
         """Raises `spreads`, one for each of the truth's values, to the most that it moves in some runs."""
         widening = truth.survey.widening
@@ -127,11 +132,8 @@ class Reference:
         if self.exactness.inexact or not widening.intercepted:
             for seed in range(_RUNS if truth.survey.work < _SLOW_WORK else _RUNS_IF_SLOW):
                 generator = torch.Generator(self.operation.device).manual_seed(_SEED + seed)
-                widen(
-                    spreads,
-                    truth.values,
-                    self._evaluate(Jiggle(self.exactness, sign * amplitude, generator))[0],
-                )
+                jiggled = Jiggle(self.exactness, sign * amplitude, generator)
+                widen(spreads, truth.values, self._evaluate(jiggled)[0])
 
     def _evaluate(self, mode: Wide) -> tuple[list[torch.Tensor], list[Selection | None]]:
         function, selections = self.operation.reference_in(mode.dtype), list[Selection | None]()
@@ -155,8 +157,3 @@ def _outputs(
 def _tensors_of(formed: Any, inputs: Inputs, writable: list[int]) -> list[torch.Tensor]:
     updated = tensors_in([inputs[index] for index in writable])
     return [each.detach() for each in result_tensors(formed) + updated]
-
-
-def _generator_states(device: torch.device) -> list[bytes]:
-    owners = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-    return [owner.get_rng_state().numpy().tobytes() for owner in owners]

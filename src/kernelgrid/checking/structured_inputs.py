@@ -45,7 +45,7 @@ def _results(operator: Operator, inputs: Inputs, watch: IndexWatch | None = None
     else:
         with torch.device("cpu"), watch:
             returned = operator.reference(*inputs)
-    return tensors_in([returned, [inputs[index] for index in operator.in_place(inputs)]])
+    return tensors_in([returned, operator.writable(inputs)])
 
 
 def _doubt_about_indices(edge: str, operator: Operator, usual: Inputs, changed: Inputs) -> str:

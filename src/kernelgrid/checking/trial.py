@@ -1,13 +1,13 @@
 """One set of input values, and what a kernel must make of them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from kernelgrid.checking.allowance import Precision
 from kernelgrid.checking.indices import settle_ties
 from kernelgrid.checking.reference import Reference, Truth
-from kernelgrid.checking.spread import no_spread
 from kernelgrid.checking.verdicts import Row
 from kernelgrid.checking.yardstick import Target
 from kernelgrid.failures import own_memory
@@ -30,10 +30,9 @@ class Expected:
 class Trial:
     reference: Reference
     precision: Precision
-    truth: Truth | None  # none if the reference does not run in float64
-    spreads: dict[bool, list[torch.Tensor]]  # by whether they are at working precision
+    truth: Truth | None = None  # none if the reference does not run in float64
+    spreads: list[torch.Tensor] = field(default_factory=list)  # of the truth's values, at full precision
     expected: list[Expected] = field(default_factory=list)
-    fine_spreads: list[torch.Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     formed: int = 0  # how many tensors a result has in its canonical form
     peer_notes: list[str] | None = None  # once the peers are checked
@@ -77,9 +76,8 @@ class Trial:
                 values = self.reference.truth().values
                 for expected in lacking:
                     target = expected.targets[0]
-                    self.truth.values[expected.position] = target.truth = values[expected.position].to(
-                        target.truth.dtype
-                    )
+                    target.truth = values[expected.position].to(target.truth.dtype)
+                    self.truth.values[expected.position] = target.truth
 
     def move(self) -> None:
         """Copies the large tensors to new memory."""
@@ -93,31 +91,27 @@ class Trial:
         """Worked out when the first result fails at full precision, so other cells cost no more."""
         if target.is_eager:
             return assumed_spread(target.truth, self.precision.amplitude(working=True))
-        return self._working_spreads()[expected.position]
+        return self._working_spreads[expected.position]
 
-    def fine_spread(self, expected: Expected) -> torch.Tensor:
-        """At full precision. Worked out anew, since only a result that is about to fail needs it again."""
-        if self.truth and not self.fine_spreads:
-            spreads = [no_spread(each) for each in self.truth.values]
-            self.reference.jiggle(self.truth, spreads, self.precision.amplitude(working=False), 1)
-            self.fine_spreads = spreads
-        return self.fine_spreads[expected.position]
+    @cached_property
+    def fine_spreads(self) -> list[torch.Tensor]:
+        """At full precision. Worked out anew, since only a result that is about to fail needs them again."""
+        assert self.truth
+        return self.reference.spreads(self.truth, self.precision.amplitude(working=False))
 
+    @cached_property
     def _working_spreads(self) -> list[torch.Tensor]:
-        if True not in self.spreads and self.truth:
-            spreads = [no_spread(each) for each in self.truth.values]
-            # Mirror images make sure of steps. They cost too much where the reference is slow.
-            for sign in (1, -1) if self.truth.survey.work < 1 << 32 or self.reference.tracks else (1,):
-                self.reference.jiggle(self.truth, spreads, self.precision.amplitude(working=True), sign)
-            self.spreads[True] = spreads
-        return self.spreads[True]
+        assert self.truth
+        # Mirror images make sure of steps. They cost too much where the reference is slow.
+        signs = (1, -1) if self.truth.survey.work < 1 << 32 or self.reference.tracks else (1,)
+        return self.reference.spreads(self.truth, self.precision.amplitude(working=True), signs)
 
     def settled(self, values: torch.Tensor, target: Target, working: bool) -> tuple[torch.Tensor, int]:
         """Indices with their ties taken as the truth takes them, and the number of repeats."""
         if not target.selection or not self.truth or not len(values):
             return values, 0
         at = len(self.truth.selections)
-        slack = (self._working_spreads() if working else self.spreads[False])[at]
+        slack = (self._working_spreads if working else self.spreads)[at]
         return settle_ties(values, target.truth.long(), target.selection, self.truth.values[at], slack)
 
 

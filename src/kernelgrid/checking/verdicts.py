@@ -89,6 +89,8 @@ def judge(row: Row, tolerances: Sequence[Tolerance] = ()) -> tuple[str, str]:
 
 
 def assess(row: Row, tolerances: Sequence[Tolerance] = (), wording: Wording = STUDY) -> Verdict:
+    """A row that is no cell's needs only its `checks`, or else its `outcome` and `reason`."""
+    row = {"kernel": "", "dtype": "", "outcome": "measured"} | row
     try:
         limits = limits_for(row, tolerances)
     except ValueError as error:

@@ -86,7 +86,7 @@ def _run(
         if message := buffer.stray_write():
             raise StrayWrite(message)
 
-    ours, eagers = (tensors_in([each[index] for index in updated]) for each in (inputs, theirs))
+    ours, eagers = operator.writable(inputs), operator.writable(theirs)
     if result is not None or not updated:
         ours, eagers = tensors_in(result)[: len(returned)] + ours, returned + eagers
     if [(each.shape, each.dtype) for each in ours] != [(each.shape, each.dtype) for each in eagers]:

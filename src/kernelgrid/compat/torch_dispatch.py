@@ -13,6 +13,7 @@ from kernelgrid.compat.private import require
 tree_leaves: Callable[[Any], list[Any]] = require(_pytree, "tree_leaves")
 tree_map_only: Callable[..., Any] = require(_pytree, "tree_map_only")
 DispatchMode: Any = require(_python_dispatch, "TorchDispatchMode")
+require(DispatchMode, "ignore_compile_internals")
 require(torch.ops.aten.add_.Tensor, "_schema.is_mutable")
 
 
@@ -51,6 +52,14 @@ class OperatorMode(DispatchMode):
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+class OutsideCompiledCode(OperatorMode):
+    """Under any other mode, code that uses torch.compile runs uncompiled."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def stall_stream(seconds: float) -> None:

@@ -21,7 +21,7 @@ from kernelgrid.contract.switches import MATMUL, set_switches
 from kernelgrid.contract.weights import Copies, copied_weights, trained_partners, vary_constants
 from kernelgrid.failures import FileError, UsageError, classify
 from kernelgrid.spec import label
-from kernelgrid.tensors import Inputs, copy_of, map_tensors, same_bits, tensors_in
+from kernelgrid.tensors import Inputs, copy_of, generator_states, map_tensors, same_bits, tensors_in
 
 _WEIGHTS_SEED = 42  # not a cell's seed, or the inputs would repeat the weights
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -129,7 +129,7 @@ class Pair:
         constant = vary_constants(problem, solution, copied)
         for model in (problem, solution):
             model.to(case.device, None if case.dtype == torch.float32 else case.dtype)
-        overwritten, is_random = _habits(problem, inputs := self._drawn(self.problem.get_inputs))
+        overwritten, is_random = _habits(problem, inputs := self._drawn(self.problem.get_inputs), case.device)
         for model in (problem, solution) * is_random:  # as recurrent ones, which draw their first state
             model.register_forward_pre_hook(_reseed)
         if solution.training and not is_random and any(isinstance(m, _DROPOUTS) for m in problem.modules()):
@@ -202,19 +202,15 @@ def _kept(input: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return input
 
 
-def _habits(model: nn.Module, inputs: Inputs) -> tuple[tuple[int, ...], bool]:
+def _habits(model: nn.Module, inputs: Inputs, device: torch.device) -> tuple[tuple[int, ...], bool]:
     """The inputs that a call overwrites, and whether it draws random numbers."""
     after, buffers = copy_of(inputs), [(each, each.clone()) for each in model.buffers()]
-    before = _generators()
+    before = generator_states(device)
     model(*after)
     for buffer, original in buffers:
         buffer.copy_(original)
     changed = (at for at, pair in enumerate(zip(inputs, after, strict=True)) if not same_bits(*pair))
-    return tuple(changed), not same_bits(before, _generators())
-
-
-def _generators() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return tuple(changed), before != generator_states(device)
 
 
 def _reseed(*_: Any) -> None:

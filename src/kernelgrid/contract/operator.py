@@ -1,5 +1,6 @@
 """The operation that a kernel file defines, for one case."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +31,11 @@ class Operator(Operation):
     @property
     def backward(self) -> bool:  # type: ignore[override]
         return self.case.backward
+
+    @property
+    def baseline(self) -> Callable[..., Any]:
+        """What one would run in the kernel's place."""
+        return self.file.optional("baseline", self.file.module.reference)
 
     def notes(self, inputs: Inputs) -> list[str]:
         notes, kernel = self.file.optional("kernelbench_notes"), self.file.kernel

@@ -49,11 +49,8 @@ def time_cell(
             session.tainted = session.tainted or bool(graphs.broken_off)
         device.release_surplus()
     else:
-        rows, notes, lost = (
-            [time_interpreted("kernel", partial(bench.kernel, *inputs), bench.restore)],
-            [],
-            [],
-        )
+        rows = [time_interpreted("kernel", partial(bench.kernel, *inputs), bench.restore)]
+        notes, lost = [], []
 
     if note := overcount_note(operator, inputs, seen.partly_used):
         rows, notes = [flagged(row, "bytes_overcounted") for row in rows], [*notes, note]

@@ -4,7 +4,7 @@ import gc
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -57,11 +57,6 @@ class Baselines:
         return [not_timed(*each) for each in self.lost.items()]
 
 
-def _plain(operator: Operator) -> Callable[..., Any]:
-    """What one would run in the kernel's place."""
-    return operator.file.optional("baseline", operator.file.module.reference)
-
-
 def surveyed(operator: Operator, case_key: str, inputs: Inputs) -> Survey:
     """Once for each case, it runs the eager baseline on these inputs."""
     known = _known(case_key)
@@ -69,7 +64,7 @@ def surveyed(operator: Operator, case_key: str, inputs: Inputs) -> Survey:
         known.survey, start = Survey(), time.perf_counter()
         try:
             with _limited(FIRST_CALL_S):
-                known.survey = survey(operator.as_called(_plain(operator)), inputs, operator.case.dtype)
+                known.survey = survey(operator.as_called(operator.baseline), inputs, operator.case.dtype)
         except _TooSlow as error:
             known.too_slow["eager"] = str(error)
         known.survey_s = time.perf_counter() - start
@@ -100,7 +95,7 @@ def baselines(
     restore: Call | None = None,
     home: Home = nullcontext,
 ) -> Baselines:
-    found, too_slow, plain = Baselines(), _known(case_key).too_slow, _plain(operator)
+    found, too_slow, plain = Baselines(), _known(case_key).too_slow, operator.baseline
     functions = {"eager": plain} if "eager" in wanted else {}
     if modes := {name: mode for name, mode in COMPILED.items() if name in wanted}:
         if surveyed(operator, case_key, inputs).operators > MOST_OPERATORS:

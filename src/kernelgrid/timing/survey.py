@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kernelgrid.compat.operator_watch import watching
+from kernelgrid.compat.torch_dispatch import OutsideCompiledCode
 from kernelgrid.failures import is_out_of_memory
-from kernelgrid.tensors import Inputs, distinct_bytes, map_tensors, tensors_in
+from kernelgrid.tensors import Inputs, distinct_bytes, floats_in, map_tensors, tensors_in
 
 # torch.compile unrolls a Python loop, and takes minutes over this many operators.
 MOST_OPERATORS = 2000
@@ -33,47 +33,61 @@ class _Enough(Exception):
     pass
 
 
-def survey(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype) -> Survey:
-    """Calls `function`: again on meta tensors if memory runs out. Any other failure ends the survey."""
-    floats = [each for each in tensors_in(inputs) if each.is_floating_point()]
-    if floats and all(each.dtype != dtype for each in floats):
-        dtype = max(floats, key=torch.numel).dtype
-    operators, upcasts, finished = 0, False, False
-    wider: set[torch.dtype] = set()
-    touched: Counter[int] = Counter()
+class _Tally(OutsideCompiledCode):
+    """Of the operators that are not mere views."""
 
-    def see(name: str, arguments: Any, result: Any) -> None:
-        nonlocal operators, upcasts
-        if (operators := operators + 1) > MOST_OPERATORS:
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.itemsize, self.operators, self.upcasts = dtype.itemsize, 0, False
+        self.wider: set[torch.dtype] = set()
+        self.touched: Counter[int] = Counter()
+
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if not getattr(operator, "is_view", False):
+            self._count(operator.__name__.partition(".")[0], (args, kwargs), result)
+        return result
+
+    def _count(self, name: str, arguments: Any, result: Any) -> None:
+        self.operators += 1
+        if self.operators > MOST_OPERATORS:
             raise _Enough
         read = [each for each in tensors_in(arguments) if each.layout == torch.strided]
         made = next(iter(tensors_in(result)), None)
         if made is None or not read:
             return
-        upcasts |= name not in _CASTS and any(each.dtype in wider for each in read)
-        narrow = [each for each in read if each.is_floating_point() and each.itemsize <= dtype.itemsize]
-        if made.is_floating_point() and made.itemsize > dtype.itemsize and narrow and made.numel() > 1:
-            wider.add(made.dtype)
+        self.upcasts |= name not in _CASTS and any(each.dtype in self.wider for each in read)
+        narrow = [each for each in read if each.is_floating_point() and each.itemsize <= self.itemsize]
+        if made.is_floating_point() and made.itemsize > self.itemsize and narrow and made.numel() > 1:
+            self.wider.add(made.dtype)
         sizes = [distinct_bytes(each) for each in read]
         if name in _GATHERS:
             sizes[0] = made.numel() * made.itemsize
         elif name in _SCATTERS:
             sizes[0] = max(sizes[1:], default=0)
         for tensor, size in zip(read, sizes, strict=True):
-            touched[_memory(tensor)] += size
+            self.touched[_memory(tensor)] += size
+
+
+def survey(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype) -> Survey:
+    """Calls `function`: again on meta tensors if memory runs out. Any other failure ends the survey."""
+    floats = floats_in(inputs)
+    if floats and all(each.dtype != dtype for each in floats):
+        dtype = max(floats, key=torch.numel).dtype
+    tally = _Tally(dtype)
 
     try:
-        with watching(see):
+        with tally:
             function(*inputs)
-        finished = True
     except Exception as error:
         if is_out_of_memory(error):  # compiled, it may fit, and is then timed
-            operators = 0
+            tally.operators = 0
             with suppress(Exception):
                 empty = map_tensors(lambda each: torch.empty_like(each, device="meta"), inputs)
-                with watching(see):
+                with tally:
                     function(*empty)
-    total = sum(map(distinct_bytes, tensors_in(inputs)))
+        return Survey(tally.operators, tally.upcasts)
+    total, touched = sum(map(distinct_bytes, tensors_in(inputs))), tally.touched
     partly_used = tuple(
         position
         for position, value in enumerate(inputs)
@@ -82,7 +96,7 @@ def survey(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype) -> 
             0 < 2 * touched[_memory(each)] < distinct_bytes(each) > total / 8 for each in tensors_in(value)
         )
     )
-    return Survey(operators, upcasts, partly_used if finished else ())
+    return Survey(tally.operators, tally.upcasts, partly_used)
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -24,13 +24,7 @@ def compare_variants(call: GivenCall) -> tuple[list[Row], list[str]]:
     """A row for each variant, and notes on the whole."""
     with set_apart(call):
         verdicts, calls, inputs = _checked(call)
-        if call.interpreted:
-            times, notes = (
-                dict[str, Row](),
-                ["Nothing was timed: the interpreter's times say nothing of a GPU."],
-            )
-        else:
-            times, notes = _timed(call, calls, inputs) if calls else ({}, [])
+        times, notes = _timed(call, calls, inputs)
     rows, baseline_us = [], times.get(_BASELINE, {}).get("time_us")
     for name, verdict in verdicts.items():
         row = times.get(_provider(name), {}) | vars(verdict) | {"variant": name, "baseline_us": baseline_us}
@@ -80,6 +74,10 @@ def _bound(call: GivenCall, kernel: Function, inputs: Inputs, trials: list[Trial
 
 
 def _timed(call: GivenCall, calls: dict[str, Call], inputs: Inputs) -> tuple[dict[str, Row], list[str]]:
+    if call.interpreted:
+        return {}, ["Nothing was timed: the interpreter's times say nothing of a GPU."]
+    if not calls:
+        return {}, []
     device = open_device(call.device.type)
     if not device.is_alive():
         return {}, ["Nothing was timed: a variant has left the GPU unusable for this process."]

@@ -1,5 +1,7 @@
 """The worker's jobs other than checking a cell, by name. A new kind of task is one more entry."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernelgrid import schema
@@ -7,11 +9,18 @@ from kernelgrid.runner.jobs import Tool
 from kernelgrid.runner.messages import Answer, Report, Request
 from kernelgrid.runner.processes import Processes
 from kernelgrid.runner.session import Session
+from kernelgrid.spec import Cell
 from kernelgrid.timing.ceilings import measure_ceilings
 from kernelgrid.tools.launch_overhead import launch_times
 from kernelgrid.tools.profiling.trace import profile_cell
 
 _TIMEOUT_S = 3600
+
+
+def _alone(step: Callable[..., None], processes: Processes, subject: Any) -> Answer:
+    is_cell = isinstance(subject, Cell)
+    timeout_s = processes.plan.timeout_s if is_cell else _TIMEOUT_S
+    return processes.alone(Request(step, subject, timeout_s, watched=is_cell))
 
 
 def _ceilings(session: Session, settings: dict[str, Any], report: Report) -> None:
@@ -31,18 +40,7 @@ def _search(processes: Processes, settings: dict[str, Any]) -> Answer:
 
 TOOLS = {
     "search": Tool(_search, schema.SEARCH),
-    "ceilings": Tool(
-        lambda processes, settings: processes.alone(Request(_ceilings, settings, _TIMEOUT_S)), schema.CEILINGS
-    ),
-    "launch": Tool(
-        lambda processes, settings: processes.alone(Request(_launch, settings, _TIMEOUT_S)),
-        schema.LAUNCH,
-        failed_row={"arguments": "", "path": "", "status": "error"},
-    ),
-    "profile": Tool(
-        lambda processes, cell: processes.alone(
-            Request(profile_cell, cell, processes.plan.timeout_s, watched=True)
-        ),
-        schema.OPERATORS,
-    ),
+    "ceilings": Tool(partial(_alone, _ceilings), schema.CEILINGS),
+    "launch": Tool(partial(_alone, _launch), schema.LAUNCH, {"arguments": "", "path": "", "status": "error"}),
+    "profile": Tool(partial(_alone, profile_cell), schema.OPERATORS),
 }

@@ -30,10 +30,9 @@ def profile_cell(session: Session, cell: Cell, report: Report) -> None:
     operator = open_operator(cell)
     with operator.file.running(operator.case), replacing(trace) as path:
         inputs = draw(operator, cell.seed)
-        baseline = operator.file.optional("baseline", operator.file.module.reference)
         calls: dict[str, Callable[[], Any]] = {
             "kernel": bare_kernel(operator, cell, inputs)[0],
-            "eager": partial(operator.as_called(baseline), *copy_of(inputs)),
+            "eager": partial(operator.as_called(operator.baseline), *copy_of(inputs)),
         }
         # Triton's interpreter makes thousands of Python calls per program: gigabytes of its own stacks.
         record(session.device, calls, path, stacks=session.device.type != "cpu")
