@@ -186,6 +186,7 @@ class Cell:
             "shape": label(self.case.shape),
             "dtype": self.case.dtype,
             "dims_json": json.dumps(self.case.dims),
+            "dtypes_json": json.dumps(self.case.dtypes),
             "variant": self.variant,
             "block": self.block,
             "tuning": self.tuning_label,

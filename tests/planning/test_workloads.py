@@ -53,6 +53,7 @@ def test_names_reach_the_kernel_file_and_the_columns(plan):
         *("M=16 N=4096 K=64 x=bfloat16 w=float8_e4m3fn", "bfloat16"),
         *('{"M": 16, "N": 4096, "K": 64}', "tiled", "tiled"),
     ]
+    assert cell.columns()["dtypes_json"] == '{"x": "bfloat16", "w": "float8_e4m3fn"}'
     case = kernel_file.load(cell.source.path).case(cell.case, "cpu")
     assert (case.dims["N"], case.dtypes["w"], case.dtype) == (4096, torch.float8_e4m3fn, torch.bfloat16)
     with pytest.raises(FileError, match="has no 'weight'; the experiment names x, w"):

@@ -95,7 +95,13 @@ def test_options_and_the_dtypes_of_single_inputs_are_picked_by(tmp_path):
         ]
     }
     cells = [
-        cell(block=block, dims={"M": 4}, options=case.options, case=case.label)
+        cell(
+            block=block,
+            dims={"M": 4},
+            options=case.options,
+            case=case.label,
+            dtypes_json=json.dumps(case.dtypes),
+        )
         for block, case in cases.items()
     ]
     dispatcher = findings_of(tmp_path, cells).dispatches["scale"].dispatcher

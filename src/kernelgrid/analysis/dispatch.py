@@ -1,7 +1,6 @@
 """A dispatcher for each kernel with named sizes, and its cost at sizes that it was not fitted to."""
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,17 +85,13 @@ def _dispatch(kernel: str, cells: pd.DataFrame, planned: pd.DataFrame, limit: in
 
 
 def _key(row: Any) -> dict[str, Any]:
-    dims, options = json.loads(row.dims_json), options_of(row)
-    # Only the case's label holds the dtypes of single inputs: they follow the sizes.
-    after_sizes = row.case.removeprefix(" ".join(f"{name}={size}" for name, size in dims.items()))
-    run_of_pairs = re.match(r"( \w+=\w+(?= |$))*", after_sizes)
-    pairs = re.findall(r"(\w+)=(\w+)", run_of_pairs[0]) if run_of_pairs else []
+    dims = json.loads(row.dims_json)
     case = CaseSpec(
         kernel=row.kernel,
         shape=tuple(dims.values()),
         dtype=row.dtype,
         backward=bool(row.backward),
         dim_names=tuple(dims),
-        input_dtypes=tuple(pair for pair in pairs if pair[0] not in (*options, "strides")),
+        input_dtypes=tuple(json.loads(row.dtypes_json or "{}").items()),
     )
-    return dispatch_key(case, options)
+    return dispatch_key(case, options_of(row))
