@@ -103,7 +103,6 @@ def test_large_named_sizes_are_shrunken_in_the_interpreter_and_labelled(command,
         ("add --shape 4 --variant other", "--variant: "),
         ("study/kernels/scale.py --shape 4 --tuning wraps=4", "wraps"),
         ("study/kernels/scale.py --dim M=3,n=4", "--dim: "),
-        ("add --shape 4", "; pass --block"),
         ("problem.py solution.py --dim batchsize=4", "'batch_size'"),
         ("solution.py problem.py", "name the problem first"),
         ("study/helper.py solution.py", "helper.py defines no `Model`"),
@@ -165,3 +164,18 @@ def test_a_problem_that_draws_random_numbers(command, tmp_path):
 def test_running_statistics_are_used_only_on_request(command, tmp_path):
     words = write_pair(tmp_path, "self.norm(self", "self.norm.eval()(self")
     assert [command(*words).code, command(*words, "--eval").code] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "message"),
+    [
+        ("def kernel(x, *, block): ...", 2, "; pass --block"),
+        ("def kernel(x): raise FileError('case.dims has no fault; list `blocks`')", 1, "list `blocks`"),
+    ],
+)
+def test_the_exit_status_follows_the_error_and_not_its_words(command, tmp_path, body, code, message):
+    head = "import torch\nfrom kernelgrid.failures import FileError\nreference = torch.neg\n"
+    inputs = "def inputs(case): return torch.randn(case.shape, device=case.device)\n"
+    (tmp_path / "plain.py").write_text(head + inputs + body)
+    ran = command("check", "plain.py", "--shape", "4")
+    assert ran.code == code and message in ran.out + ran.err
