@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk, within
+from kernelgrid.parts.strided import block_indices, copy_for_block, offsets, walk
 
 OPTIONS = {"distribution": "near_one", "broadcast": "none"}
 CHOICES = {
@@ -45,12 +45,14 @@ def _add(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
-    inside = within(index, length)
-    left = tl.load(x + offsets(index, SIZES, X_STRIDES), inside)
-    right = tl.load(y + offsets(index, SIZES, Y_STRIDES), inside)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), left + right, inside)
+    for masked in tl.static_range(2):
+        runs, inside = copy_for_block(masked, index, length)
+        if runs:
+            left = tl.load(x + offsets(index, SIZES, X_STRIDES), inside)
+            right = tl.load(y + offsets(index, SIZES, Y_STRIDES), inside)
+            tl.store(out + offsets(index, SIZES, OUT_STRIDES), left + right, inside)
 
 
-def kernel(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, *, block: int = 1024, **launch: Any) -> None:
     path = walk(out, x.expand_as(out), y.expand_as(out), block=block)
     _add[(triton.cdiv(out.numel(), block),)](out, x, y, *path, block, **launch)

@@ -9,10 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
+from kernelgrid.parts import hopper, hopper_product, tiled_product
 from kernelgrid.parts.dot import dot_settings, fitted, hold, matrix, product, strides_4d
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.prefetch import lead, prefetch
 from kernelgrid.parts.strided import is_wide, widened
+from kernelgrid.parts.target import nvidia_arch, processors
 
 RANKS = (3, 4)
 # The shape is A's. B has as many rows unless `b_rows` says otherwise.
@@ -108,24 +110,51 @@ def _batch_matmul(
             _strip(out_rows, a_rows, b, b_strides, first, last, K, 16, BLOCK_K, "plain")
 
 
+def _wide(
+    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Any, method: str, launch: dict[str, Any]
+) -> None:
+    """Rows too long to hold. Both operands then stream past a tile of sums."""
+    flat, a, b = (each.flatten(0, -3) for each in (out, a, b))
+    if hopper.suits(flat, a, b) and (not tile or hopper_product.has_tile(*tile)):
+        hopper_product.multiply(flat, a, b, tile and hopper_product.Tile(*tile))
+    else:
+        # Three TF32 products keep float32's bits, and unlike float16's need no common scale along a row.
+        three = method == "split" and nvidia_arch(a.device)
+        few = len(flat) * triton.cdiv(a.size(1), 128) * triton.cdiv(b.size(1), 64) < 2 * processors(a.device)
+        height, width = tile or (64 if few else 128, 64)
+        tiled_product.multiply(
+            *(flat, a, b, (fitted(height, a.size(1)), fitted(width, b.size(1)), 128 // a.itemsize)),
+            precision="tf32" if method == "tf32" else "tf32x3" if three else "ieee",
+            **launch,
+        )
+    if flat.data_ptr() != out.data_ptr():  # its batches could not be flattened in place
+        out.copy_(flat.view(out.shape))
+
+
 def kernel(
     out: torch.Tensor,
     a: torch.Tensor,
     b: torch.Tensor,
     *,
-    block: Any,
+    block: Any = None,
     span: int = 512,
     ahead_kb: int = 0,
     **launch: Any,
 ) -> None:
-    """`block` is an output tile, or the side of a square one. One program covers `span` columns with them.
+    """`block` is an output tile, or the side of a square one. Without it, the tile follows from the sizes.
 
-    `ahead_kb` is how far the prefetch runs ahead in the inputs.
+    Up to a width of 64, one program covers `span` columns with tiles, and `ahead_kb` is how far the prefetch runs
+    ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
     """
-    settings = dot_settings(a, b)
+    settings, tile = dot_settings(a, b), (block, block) if isinstance(block, int) else block
+    if a.shape[-1] > 64 and not (a.shape[-1] == 128 and settings["METHOD"] == "split"):
+        return _wide(out, a, b, tile, settings["METHOD"], launch)
     rows, columns = a.shape[-2], b.shape[-2]
-    height, width = (block, block) if isinstance(block, int) else block
-    height, width = fitted(height, rows), fitted(width, columns)
+    if not tile:
+        few = math.prod(a.shape[:-1]) < 128 * 2 * processors(a.device)
+        tile, span = ((64, 64), 128) if few else ((128, 64), span)
+        launch = {"num_stages": 1 if a.dtype == torch.float32 else 3} | launch
+    height, width = fitted(tile[0], rows), fitted(tile[1], columns)
     span = triton.cdiv(min(span, max(columns, 1)), width) * width
     programs = math.prod(a.shape[:-2]) * triton.cdiv(rows, height) * triton.cdiv(columns, span)
     _batch_matmul[(programs,)](

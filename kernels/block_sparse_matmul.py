@@ -15,6 +15,7 @@ from kernelgrid.parts.dot import dot_settings, hold, matrix, product, strides_4d
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.prefetch import lead, prefetch
 from kernelgrid.parts.strided import is_wide, widened
+from kernelgrid.parts.target import processors
 
 RANKS = (3, 4)
 # `windowed` uses `window` and `summary`, in blocks. `scattered` uses `density` and `patches`.
@@ -97,11 +98,12 @@ def _strip(
     return trusted
 
 
-@triton.jit(do_not_specialize=["heads", "set_blocks", "most_columns"])
+@triton.jit(do_not_specialize=["heads", "set_blocks", "strips", "most_columns"])
 def _block_sparse_matmul(
     out: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
+    groups: tl.tensor,
     counts: tl.tensor,
     columns: tl.tensor,
     slots: tl.tensor,
@@ -111,6 +113,7 @@ def _block_sparse_matmul(
     M: tl.tensor,
     N: tl.tensor,
     set_blocks: tl.tensor,
+    strips: tl.tensor,
     most_columns: tl.tensor,
     ahead: tl.tuple,
     SIZE: tl.constexpr,
@@ -122,19 +125,33 @@ def _block_sparse_matmul(
     WIDE: tl.constexpr,
 ) -> None:
     prefetch((a, b), ahead)
-    program, groups = widened(tl.program_id(0), WIDE), tl.cdiv(M, HEIGHT * SIZE)
-    batch, group = program // groups, program % groups
-    rows = group * HEIGHT * SIZE + tl.arange(0, HEIGHT * SIZE)
+    program = widened(tl.program_id(0), WIDE)
+    batch, strip = program // strips, program % strips
+    rows = widened(tl.load(groups + strip), WIDE) * HEIGHT * SIZE + tl.arange(0, HEIGHT * SIZE)
     out += batch * set_blocks * SIZE * SIZE
     a_rows = (matrix(a, a_strides, batch, heads) + rows * a_strides[2], rows < M, a_strides[3])
     b_rows = (matrix(b, b_strides, batch, heads), b_strides, N)
-    first = group * most_columns
-    tiles = (tl.load(counts + group), columns + first, slots + first * HEIGHT)
+    first = strip * most_columns
+    # Without counts there is one tile. Its loads then wait for no count, and the loop is gone.
+    tiles = (WIDTH if counts is None else tl.load(counts + strip), columns + first, slots + first * HEIGHT)
     trusted = _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, WIDTH, K, BLOCK_K, METHOD, WIDE)
     if METHOD == "split":  # noqa: SIM102  decided at compile time, unlike the next
         if not trusted:
             tl.debug_barrier()  # other threads store the same addresses this time
             _strip(out, a_rows, b_rows, tiles, SIZE, HEIGHT, 1, K, BLOCK_K, "plain", WIDE)
+
+
+def _tuning_for(out: torch.Tensor, blocks: BlockMask) -> dict[str, Any]:
+    """A short call is all latency, so each program gets one tile. A long one reuses its rows of A."""
+    per_processor = out.numel() // processors(out.device)
+    if per_processor < 1024:
+        return {"block": 16, "span": 16, "num_warps": 1}
+    # Twice the rows pay only if they need nearly the same columns.
+    tall, short = (blocks.columns_gathered(max(rows // blocks.size, 1)) for rows in (128, 64))
+    height = 128 if 2 * tall <= 1.1 * short and per_processor >= 1 << 14 else 64
+    if per_processor < 1 << 16:
+        return {"block": (height, 64), "span": 64}
+    return {"block": (height, 64), "span": 256, "num_stages": 1 if out.dtype == torch.float32 else 3}
 
 
 def kernel(
@@ -143,14 +160,17 @@ def kernel(
     b: torch.Tensor,
     blocks: BlockMask,
     *,
-    block: Any,
+    block: Any = None,
+    span: int = 4096,
     ahead_kb: int = 0,
     **launch: Any,
 ) -> None:
-    """`block` is the tile that one product computes, or the side of a square one.
+    """`block` is the tile that one product computes, or the side of a square one. Without it the sizes decide.
 
-    `ahead_kb` is how far the prefetch runs ahead in the inputs.
+    One program covers up to `span` gathered columns. `ahead_kb` is how far the prefetch runs ahead in the inputs.
     """
+    if block is None:
+        return kernel(out, a, b, blocks, ahead_kb=ahead_kb, **_tuning_for(out, blocks) | launch)
     settings, size = dot_settings(a, b), blocks.size
     if size & (size - 1) or not out.is_contiguous():
         raise ValueError("needs a contiguous output, and a mask whose block size is a power of two")
@@ -159,12 +179,21 @@ def kernel(
     height, width = (
         max(side, size, 16) // size for side in ((block, block) if isinstance(block, int) else block)
     )
-    tiles = blocks.tiles(height, width)
-    programs = math.prod(a.shape[:-2]) * len(tiles.counts)
+    groups, (counts, columns, slots) = blocks.strips(height, width, triton.cdiv(span, width * size))
+    programs = math.prod(a.shape[:-2]) * len(groups)
     if out.numel():
         _block_sparse_matmul[(programs,)](
-            *(out, a, b, *tiles, strides_4d(a), strides_4d(b), a.shape[-3], a.shape[-2], b.shape[-2]),
-            *(len(blocks.rows), tiles.columns.shape[1], lead(ahead_kb, programs, a, b), size, height, width),
+            *(out, a, b, groups, counts if columns.shape[1] > width else None, columns, slots),
+            *(strides_4d(a), strides_4d(b), a.shape[-3], a.shape[-2], b.shape[-2]),
+            *(
+                len(blocks.rows),
+                len(groups),
+                columns.shape[1],
+                lead(ahead_kb, programs, a, b),
+                size,
+                height,
+                width,
+            ),
             WIDE=is_wide(out, a, b),
             **settings,
             **launch,

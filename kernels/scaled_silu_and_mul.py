@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk, within
+from kernelgrid.parts.strided import block_indices, copy_for_block, offsets, walk
 from kernelgrid.parts.target import nvidia_arch
 
 # The scale is the input's maximum times `scale_factor`. At 1 nothing overflows.
@@ -64,17 +64,21 @@ def _scaled_silu_and_mul(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
-    inside = within(index, length)
-    source = offsets(index, SIZES, X_STRIDES)
-    divisor = tl.load(scale)
-    result = load_gated(gate + source, up + source, inside) / divisor
-    result = tl.clamp(result, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    if out.dtype.element_ty == tl.uint8:
-        result = _encode_e4m3(result)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
+    for masked in tl.static_range(2):
+        runs, inside = copy_for_block(masked, index, length)
+        if runs:
+            source = offsets(index, SIZES, X_STRIDES)
+            divisor = tl.load(scale)
+            result = load_gated(gate + source, up + source, inside) / divisor
+            result = tl.clamp(result, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            if out.dtype.element_ty == tl.uint8:
+                result = _encode_e4m3(result)
+            tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
-def kernel(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(
+    out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *, block: int = 512, **launch: Any
+) -> None:
     gate, up = halves(x)
     target = out.view(torch.uint8) if (nvidia_arch(out.device) or 89) < 89 else out
     path = walk(out, gate, block=block)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk, within
+from kernelgrid.parts.strided import block_indices, copy_for_block, offsets, walk
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -39,10 +39,12 @@ def _sigmoid(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
-    inside = within(index, length)
-    values = tl.load(x + offsets(index, SIZES, X_STRIDES), inside)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), tl.sigmoid(values.to(tl.float32)), inside)
+    for masked in tl.static_range(2):
+        runs, inside = copy_for_block(masked, index, length)
+        if runs:
+            values = tl.load(x + offsets(index, SIZES, X_STRIDES), inside)
+            tl.store(out + offsets(index, SIZES, OUT_STRIDES), tl.sigmoid(values.to(tl.float32)), inside)
 
 
-def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 1024, **launch: Any) -> None:
     _sigmoid[(triton.cdiv(out.numel(), block),)](out, x, *walk(out, x, block=block), block, **launch)

@@ -1,10 +1,6 @@
 """SwiGLU's activation: m x n in, m x n/2 out."""
 
-import importlib
-import sys
 from collections.abc import Callable
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +9,8 @@ import triton.language as tl
 
 from kernelgrid.parts.gated import halves, load_gated
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, offsets, walk, within
+from kernelgrid.parts.liger import liger_operator
+from kernelgrid.parts.strided import block_indices, copy_for_block, offsets, walk
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -47,34 +44,22 @@ def _silu_and_mul(
     BLOCK: tl.constexpr,
 ) -> None:
     index = block_indices(BLOCK, WIDE)
-    inside = within(index, length)
-    source = offsets(index, SIZES, X_STRIDES)
-    result = load_gated(gate + source, up + source, inside)
-    tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
+    for masked in tl.static_range(2):
+        runs, inside = copy_for_block(masked, index, length)
+        if runs:
+            source = offsets(index, SIZES, X_STRIDES)
+            result = load_gated(gate + source, up + source, inside)
+            tl.store(out + offsets(index, SIZES, OUT_STRIDES), result, inside)
 
 
-def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 512, **launch: Any) -> None:
     gate, up = halves(x)
     path = walk(out, gate, block=block)
     _silu_and_mul[(triton.cdiv(out.numel(), block),)](out, gate, up, *path, block, **launch)
 
 
-@cache
-def _import_liger() -> ModuleType | None:
-    # It imports these only to see what is installed, which takes 7 s and 200 MB. None refuses an import.
-    hidden = {"peft", "transformers"} - sys.modules.keys() if torch.cuda.is_available() else set()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        return importlib.import_module("liger_kernel.ops.swiglu")
-    except ImportError:
-        return None
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-
-
 def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
-    if not (swiglu := _import_liger()):
+    if not (swiglu := liger_operator("swiglu")):
         return {}
     # Liger wants two contiguous tensors. It gets them for free, outside the timing.
     gate, up = (half.contiguous() for half in halves(x))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kernelgrid.parts.inputs import random_tensor
-from kernelgrid.parts.strided import block_indices, is_wide
+from kernelgrid.parts.strided import block_indices, copy_for_block, is_wide
 
 RANKS = (2,)
 BLOCK_POWER_OF_TWO = True
@@ -32,6 +32,7 @@ def bytes_moved(x: torch.Tensor) -> int:
 def _where(
     out: tl.tensor,
     x: tl.tensor,
+    length: tl.tensor,
     rows: tl.tensor,
     row_stride: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -41,14 +42,27 @@ def _where(
     # No `tl.multiple_of(start, COLUMNS)`: it is false for a block narrower than a row.
     index = block_indices(BLOCK, WIDE)
     row = index // COLUMNS
-    first = tl.load(x + row * row_stride, row < rows // 2)
-    tl.store(out + index, tl.where(row < rows // 2, first, 0), row < rows)
+    for masked in tl.static_range(2):
+        runs, inside = copy_for_block(masked, index, length)
+        if runs:
+            first = tl.load(x + row * row_stride, row < rows // 2)
+            tl.store(out + index, tl.where(row < rows // 2, first, 0), inside)
 
 
-def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int, **launch: Any) -> None:
+def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 1024, **launch: Any) -> None:
     if not out.is_contiguous():
         raise ValueError("the output must be contiguous")
     rows, columns = x.shape
     if out.numel():
         grid = (triton.cdiv(out.numel(), block),)
-        _where[grid](out, x, rows, x.stride(0), columns, is_wide(out, x), block, **launch)
+        _where[grid](
+            out,
+            x,
+            out.numel() if out.numel() % block else None,
+            rows,
+            x.stride(0),
+            columns,
+            is_wide(out, x),
+            block,
+            **launch,
+        )

@@ -10,6 +10,7 @@ experiments:
       M: [1, 8, 16, 64, 100, 256, 600, 1024, 2500, 4096]
     table: layers.csv
     dtypes: [bfloat16]
+    variants: [tiled]   # the bundled kernel's plain Triton design
     tuning:
       block_m: [16, 32, 64, 128, 256]
       block_n: [32, 64, 128, 256]

@@ -68,7 +68,6 @@ def furnish(study):
         ship(file, "linear", {"M": 1, "N": 4096, "K": 4096}, {"block_m": 16})
     for source, target in {
         "examples": "examples",
-        "examples/transformer/kernels": "kernels",
         "results/reference": "results/reference",
         "tests/released/starter/results/cells": "results/cells",
     }.items():

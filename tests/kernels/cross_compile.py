@@ -48,8 +48,10 @@ def main(target, cells):
         if target == "gfx942" and hasattr(file.module, "FP8"):
             file.module.FP8 = torch.float8_e4m3fnuz
         operator = Operator(file, file.case(cell.case, "cpu"))
+        first = len(code)
         with file.running(operator.case):
             bare_kernel(operator, cell, draw(operator, 0))[0]()
+        code[first:] = ["\n".join(code[first:])]
     if not cells:
         words = torch.empty(16, dtype=torch.int32)
         kernelgrid_copy[(1,)](words, words, 16, 1024)

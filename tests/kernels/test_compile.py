@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,18 +11,35 @@ from cells import ROOT, bundled, make_cell
 from kernelgrid.spec import to_json
 
 NAMES = sorted(path.stem for path in (ROOT / "kernels").glob("*.py"))
+OPERATORS = {
+    "cross_entropy": {"M": 16, "N": 5003},
+    "softmax": {"M": 16, "N": 5003},
+    "rms_norm": {"M": 16, "N": 2560},
+    "linear": {"M": 600, "N": 512, "K": 264},
+    "attention": {"B": 1, "H": 4, "H_kv": 2, "S": 300, "D": 128},
+    "decode_attention": {"B": 1, "H": 4, "H_kv": 2, "S": 300, "D": 128},
+}
+TARGETS = [
+    ("sm_80", ".target sm_80", "mma.sync", ".v4."),
+    ("sm_90", ".target sm_90", "wgmma.mma_async", ".v4."),
+    ("gfx942", "gfx942", "v_mfma", "_store_dwordx"),
+]
 
 
-def build(target, cells):
+def output_of(script, *arguments, given=""):
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("cross_compile.py"), target],
-        input=to_json(cells),
+        [sys.executable, Path(__file__).with_name(script), *arguments],
+        input=given,
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
+
+
+def build(target, cells):
+    return output_of("cross_compile.py", target, given=to_json(cells))
 
 
 def aligned_cell(name, dtype):
@@ -32,16 +50,9 @@ def aligned_cell(name, dtype):
     return make_cell(bundled(name), (16, 2048), dtype, {"block": 2048})
 
 
-@pytest.mark.parametrize(
-    ("target", "marker", "tensor_cores", "wide_store"),
-    [
-        ("sm_80", ".target sm_80", "mma.sync", ".v4."),
-        ("sm_90", ".target sm_90", "wgmma.mma_async", ".v4."),
-        ("gfx942", "gfx942", "v_mfma", "_store_dwordx"),
-    ],
-)
+@pytest.mark.parametrize(("target", "marker", "tensor_cores", "wide_store"), TARGETS)
 def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wide_store):
-    cells = [aligned_cell(name, "float16") for name in NAMES]
+    cells = [aligned_cell(name, "float16") for name in NAMES if name not in OPERATORS]
     cells += [aligned_cell(name, "float32") for name in NAMES if "matmul" in name]
     for cell, code in zip(cells, build(target, cells), strict=True):
         assert marker in code
@@ -50,6 +61,30 @@ def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wi
         assert ("bulk.prefetch" in code) == ("matmul" in cell.case.kernel and target == "sm_90"), cell.name
 
 
+@pytest.mark.parametrize("target", [each[0] for each in TARGETS])
+def test_the_operators_build_and_only_hopper_gets_the_copy_engine(target):
+    cells = [
+        make_cell(bundled(name), dims.values(), "bfloat16", dim_names=tuple(dims))
+        for name, dims in (OPERATORS | {"batch_matmul": {"B": 2, "M": 256, "K": 136}}).items()
+    ]
+    for cell, code in zip(cells, build(target, cells), strict=True):
+        in_gluon = target == "sm_90" and cell.case.kernel in ("linear", "attention", "batch_matmul")
+        assert ("cp.async.bulk.tensor" in code) == in_gluon, cell.name
+        assert in_gluon or re.search(r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4", code), cell.name
+
+
+def test_odd_sizes_keep_wide_stores():
+    names = ("sigmoid", "add", "silu_and_mul", "where")
+    for name, code in zip(names, build("sm_90", [make_cell(bundled(each), (61, 502)) for each in names]), strict=True):
+        assert "st.global.v4" in code, name
+
+
 def test_the_timers_own_kernels_build():
     copy, flush, unpin = build("sm_80", [])
     assert "ld.global.v4" in copy and "st.global.v4" in flush and "applypriority" in unpin
+
+
+def test_an_excerpt_of_libdevice_gives_the_same_code_as_the_whole():
+    whole, from_excerpts, paths = output_of("excerpts.py")
+    assert from_excerpts == whole and len(set(whole)) == 4
+    assert [Path(each).suffix for each in paths] == [".bc", ".ll", ".bc", ".ll"]

@@ -7,6 +7,8 @@ from cells import DEVICE, bundled, device, run_cell
 from kernelgrid.contract import kernel_file
 from kernelgrid.parts.block_mask import BlockMask, windowed
 
+BATCH = 2 if DEVICE == "cpu" else 32  # enough work for float32 to be split
+
 
 def module(name):
     device()
@@ -67,8 +69,8 @@ def magnitudes(kind):
 )
 def test_float32_products_are_as_accurate_as_torchs_over_the_whole_range(kind):
     torch.manual_seed(0)
-    a, b = ((torch.randn(2, 64, 64) * factor).to(DEVICE) for factor in magnitudes(kind))
-    out = torch.empty(2, 64, 64, device=DEVICE)
+    a, b = ((torch.randn(BATCH, 64, 64) * factor).to(DEVICE) for factor in magnitudes(kind))
+    out = torch.empty(BATCH, 64, 64, device=DEVICE)
     module("batch_matmul").kernel(out, a, b, block=(64, 32))
     truth = a.double() @ b.double().mT
     # Per element against the size of its terms, so that small rows count as much as large ones.
@@ -79,7 +81,7 @@ def test_float32_products_are_as_accurate_as_torchs_over_the_whole_range(kind):
 
 def test_a_small_entry_beside_large_ones_keeps_21_bits():
     torch.manual_seed(0)
-    a = (torch.randn(2, 64, 64) * 10.0 ** torch.linspace(-4, 2, 64)).to(DEVICE)
+    a = (torch.randn(BATCH, 64, 64) * 10.0 ** torch.linspace(-4, 2, 64)).to(DEVICE)
     out = torch.empty_like(a)
     module("batch_matmul").kernel(out, a, torch.eye(64, device=DEVICE).expand_as(a), block=(64, 32))
     assert ((out - a) / a).abs().max() <= 2**-21

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from cells import ROOT, device
+from cells import ROOT, bundled, device
 from kernelgrid.checking.verdicts import judge
 from kernelgrid.config.document import read_documents
 from kernelgrid.config.model import parse_config
@@ -39,7 +39,7 @@ def status(cell):
     ("kernel", "variant", "ragged"),
     [
         ("linear", "kernel", (150, 70, 130)),
-        ("linear", "split_k", (17, 70, 700)),
+        ("linear", "tiled", (17, 70, 700)),
         ("attention", "kernel", (2, 6, 2, 70, 24)),
     ],
 )
@@ -51,17 +51,17 @@ def test_the_kernels_are_right_on_a_shrunken_case_and_on_a_ragged_one(kernel, va
 
 def test_a_wrong_mapping_of_heads_is_caught_from_the_real_sizes_alone(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "study", ignore=GENERATED)
-    file = folder / "kernels" / "attention.py"
-    source = file.read_text()
-    file.write_text(source.replace("head // group", "head % (tl.num_programs(0) // tiles // group)"))
+    source = bundled("attention").read_text()
+    wrong = source.replace("head // group * length", "head % (tl.num_programs(0) // tiles // group) * length")
+    Study(folder).write("kernels/attention.py", wrong)
     assert status(shrunken_cells(folder, "attention")[0]) == "wrong"
 
 
 @pytest.mark.gpu
 def test_the_example_times_both_variants_at_the_real_sizes(tmp_path):
     study = Study(shutil.copytree(EXAMPLE, tmp_path / "study", ignore=GENERATED))
-    run = Study(tmp_path).run("--directory", "study", "all")
+    run = Study(tmp_path).run("--directory", "study", "all", "--config", "only=prefill, decode")
     assert run.ok, run.output
     assert {row["status"] for row in study.rows("validation")} == {"ok"}
     timed = [row for row in study.rows("measurements") if row["provider"] == "kernel" and row["time_us"]]
-    assert {row["variant"] for row in timed} == {"kernel", "split_k"}
+    assert {row["variant"] for row in timed} == {"kernel", "tiled"}

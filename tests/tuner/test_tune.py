@@ -10,7 +10,7 @@ import pytest
 from studies import ROOT, make_study
 from tuner import toy
 
-LINEAR = (ROOT / "examples/transformer/kernels/linear.py").read_text(encoding="utf-8")
+LINEAR = (ROOT / "kernels/linear.py").read_text(encoding="utf-8")
 
 
 def test_tune_searches_measures_its_finalists_and_leaves_nothing_for_later_runs(tmp_path):
@@ -37,7 +37,7 @@ def test_tune_searches_measures_its_finalists_and_leaves_nothing_for_later_runs(
 def test_builds_are_made_by_the_compilers_and_timed_in_one_trace(tmp_path):
     blocks = [{"block_m": 16, "num_warps": 2}, {"block_m": 16, "num_warps": 4}, {"block_m": 24}]
     experiment = {"kernel": "linear", "dims": {"M": "1..16", "N": 16, "K": 16}, "dtypes": "bf16"}
-    tuning = {"blocks": blocks, "tuning": {"block_n": 16, "block_k": 16}, "variants": "split_k"}
+    tuning = {"blocks": blocks, "tuning": {"block_n": 16, "block_k": 16, "splits": 4}, "variants": "tiled"}
     make_study(tmp_path, {"experiments": [experiment | tuning]}, {"linear": f"{LINEAR}\nmodelled_us = None"})
     variables = {
         "TRITON_INTERPRET": "0",
@@ -57,7 +57,7 @@ def test_builds_are_made_by_the_compilers_and_timed_in_one_trace(tmp_path):
     assert not records[None]["times_us"]
     compiled = [line.split() for line in (tmp_path / "compiled.txt").read_text().splitlines()]
     assert [name for process, name in compiled if int(process) == found["measurer"]] == ["kernelgrid_flush"]
-    assert sorted(name for _, name in compiled) == ["_add_splits", "_product", "_product", "kernelgrid_flush"]
+    assert sorted(name for _, name in compiled) == ["_add_splits", *["_tiled_product"] * 2, "kernelgrid_flush"]
 
 
 @pytest.mark.gpu

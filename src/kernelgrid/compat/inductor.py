@@ -16,6 +16,7 @@ import triton
 from triton.runtime.jit import DependenciesFinder
 
 from kernelgrid.compat.inductor_caches import forget_compilations
+from kernelgrid.compat.libdevice import link_excerpts
 from kernelgrid.compat.private import Incompatible, require
 
 # Inductor's kernels that run their first variant for now, each with all of its variants.
@@ -31,6 +32,7 @@ def load_compilers() -> None:
     require(importlib.import_module("torch._inductor.codecache"), "torch_key")()
     require(triton, "runtime.cache.triton_key")()
     _hash_callees_first()
+    link_excerpts()
 
 
 def _hash_callees_first() -> None:

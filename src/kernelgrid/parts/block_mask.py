@@ -24,6 +24,13 @@ class Tiles(NamedTuple):
     slots: torch.Tensor  # [group, column, row]: the block's place in the packed output, or -1
 
 
+class Strips(NamedTuple):
+    """The same, with each group cut into strips of a few tiles. A group that needs no column has none."""
+
+    groups: torch.Tensor  # [strip]
+    tiles: Tiles  # by strip
+
+
 @dataclass(eq=False)
 class BlockMask:
     """Packed results hold the set blocks row by row, as the values of a BSR tensor do."""
@@ -32,6 +39,8 @@ class BlockMask:
     size: int
     device: torch.device
     _tiles: dict[tuple[int, int], Tiles] = field(default_factory=dict)
+    _gathered: dict[int, int] = field(default_factory=dict)
+    _strips: dict[tuple[int, int, int], Strips] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.rows, self.columns = (torch.tensor(each, device=self.device) for each in self.mask.nonzero())
@@ -41,6 +50,34 @@ class BlockMask:
             tables = _gather(self.mask, height, width)
             self._tiles[height, width] = Tiles(*(torch.tensor(each, device=self.device) for each in tables))
         return self._tiles[height, width]
+
+    def columns_gathered(self, height: int) -> int:
+        """Summed over the groups of `height` block rows."""
+        if height not in self._gathered:
+            self._gathered[height] = int(_gather(self.mask, height, 1)[0].sum())
+        return self._gathered[height]
+
+    def strips(self, height: int, width: int, most_tiles: int) -> Strips:
+        if (key := (height, width, most_tiles)) not in self._strips:
+            groups, *tables = (
+                torch.tensor(each, device=self.device)
+                for each in _cut(*_gather(self.mask, height, width), width, most_tiles)
+            )
+            self._strips[key] = Strips(groups, Tiles(*tables))
+        return self._strips[key]
+
+
+def _cut(
+    counts: np.ndarray, columns: np.ndarray, slots: np.ndarray, width: int, most_tiles: int
+) -> tuple[np.ndarray, ...]:
+    length = min(width * most_tiles, columns.shape[1]) or width
+    groups, nths = np.nonzero(np.arange(0, columns.shape[1], length) < counts[:, None])
+    missing = (0, -columns.shape[1] % length)
+    columns = np.pad(columns, [(0, 0), missing])
+    slots = np.pad(slots, [(0, 0), missing, (0, 0)], constant_values=-1)
+    picked = groups[:, None], nths[:, None] * length + np.arange(length)
+    counts = np.minimum(counts[groups] - nths * length, length)
+    return groups.astype(np.int32), counts.astype(np.int32), columns[picked], slots[picked]
 
 
 def _gather(mask: np.ndarray, height: int, width: int) -> tuple[np.ndarray, ...]:

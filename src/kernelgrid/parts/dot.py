@@ -12,6 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
+from kernelgrid.parts.target import processors
+
 # Keeps the low part among float16's normal numbers, where it has all of its bits.
 _LOW_SCALE = tl.constexpr(2048.0)
 # The biased exponent of 2**14: the largest at which rounding to float16 cannot overflow.
@@ -19,6 +21,8 @@ _TOP = tl.constexpr(141)
 # From there down to 2**-15 the two parts keep at least 21 bits.
 _SPAN = tl.constexpr(29)
 _UNFIT = tl.constexpr(1000)
+# Multiply-adds for each SM below which splitting takes longer than the ordinary float32 units.
+_FEW = 1 << 15
 
 
 def dot_settings(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
@@ -30,7 +34,8 @@ def dot_settings(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     method = "direct"
     if a.dtype == torch.float32:
         # Up to a width of 16 the ordinary float32 units keep up with the memory.
-        method = "split" if a.shape[-1] > 16 else "direct"
+        many = a.numel() * b.shape[-2] > _FEW * processors(a.device)
+        method = "split" if a.shape[-1] > 16 and many else "direct"
         method = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else method
     return {"K": a.shape[-1], "BLOCK_K": fitted(64, a.shape[-1]), "METHOD": method}
 
@@ -38,6 +43,10 @@ def dot_settings(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
 def fitted(block: int, size: int) -> int:
     """No larger than the problem needs, and no smaller than the tensor cores' 16."""
     return max(16, min(block, 1 << (size - 1).bit_length()))
+
+
+def floor_power_of_2(size: int) -> int:
+    return 1 << size.bit_length() >> 1
 
 
 def strides_4d(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -68,6 +77,13 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_tf32(tile: tl.tensor) -> tl.tensor:
+    # The tensor cores cut off the low 13 bits. cuBLAS rounds first, which halves the error.
+    rounded = ((tile.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
+    return tl.where(tile == tile, rounded, tile)
+
+
+@triton.jit
 def _load(
     rows: tl.tuple, start: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, METHOD: tl.constexpr
 ) -> tl.tuple:
@@ -78,9 +94,7 @@ def _load(
     if METHOD == "split":
         return _split(tile)
     elif METHOD == "tf32":
-        # The tensor cores cut off the low 13 bits. cuBLAS rounds first, which halves the error.
-        rounded = ((tile.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
-        return (tl.where(tile == tile, rounded, tile),)
+        return (to_tf32(tile),)
     else:
         return (tile,)
 

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.target import nvidia_arch
 
 _UNIT = 16  # a request's address and size are multiples of this many bytes
@@ -32,7 +33,7 @@ def lead(ahead_kb: int, programs: int, *inputs: torch.Tensor) -> tuple[int, ...]
         return None
     shares = [each.nbytes // programs // _UNIT * _UNIT for each in inputs]
     most = (ahead_kb << 10) // sum(shares) if all(shares) else 0
-    distance = 1 << most.bit_length() >> 1  # a power of two spares each program a division
+    distance = floor_power_of_2(most)  # a power of two spares each program a division
     return (distance, *shares) if _SHARES_PER_REQUEST.value <= distance < programs else None
 
 

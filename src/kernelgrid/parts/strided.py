@@ -70,9 +70,32 @@ def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def copy_for_block(MASKED: tl.constexpr, index: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Whether this program runs the masked or the unmasked copy of a kernel's body, and that copy's mask.
+
+    A mask that may end inside a 16-byte access breaks up all of them, so only the last program has one.
+    """
+    if length is None:
+        return not MASKED, within(index, None)
+    elif MASKED:
+        return tl.program_id(0) == length // index.shape[0], index < length
+    else:
+        return tl.program_id(0) != length // index.shape[0], within(index, None)
+
+
+@triton.constexpr_function
+def _is_dense(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+
+    return all(strides[each] == math.prod(sizes[:each]) for each in range(len(sizes) + 1))
+
+
+@triton.jit
 def offsets(index: tl.tensor, SIZES: tl.constexpr, STRIDES: tl.constexpr) -> tl.tensor:
-    offset = index * 0
-    for dimension in tl.static_range(len(SIZES)):
-        offset += index % SIZES[dimension] * STRIDES[dimension]
-        index //= SIZES[dimension]
-    return offset + index * STRIDES[len(SIZES)]
+    if _is_dense(SIZES, STRIDES):  # which the compiler cannot see in the sum below, if a size is odd
+        return index
+    else:
+        offset = index * 0
+        for dimension in tl.static_range(len(SIZES)):
+            offset += index % SIZES[dimension] * STRIDES[dimension]
+            index //= SIZES[dimension]
+        return offset + index * STRIDES[len(SIZES)]

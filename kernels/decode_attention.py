@@ -1,0 +1,138 @@
+"""Attention for one new token of each sequence, over S cached keys and values that groups of heads share.
+
+Reading the cache is all the work. A program reads its part once for a whole group of heads. Where there are too
+few sequences to keep the memory busy, the keys are split between programs, and a second kernel merges their sums.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.attending import attend, fused_peers, grouped_sizes, softmax_scale, weighted_values
+from kernelgrid.parts.dot import fitted
+from kernelgrid.parts.target import processors
+
+_MOST_SPLITS = 128  # the merge holds all of them in registers
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, ...]:
+    cache = case.dims["H_kv"], case.dims["S"]
+    return tuple(
+        torch.randn(case.dims["B"], *sizes, case.dims["D"], dtype=case.dtype, device=case.device)
+        for sizes in ((case.dims["H"], 1), cache, cache)
+    )
+
+
+def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    # With a group's heads as its queries, the cache need not be repeated.
+    return weighted_values(q.reshape(len(q), k.size(1), q.size(1) // k.size(1), q.size(3)), k, v).reshape(
+        q.shape
+    )
+
+
+def baseline(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+def peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, Callable[..., Any]]:
+    return fused_peers(baseline, q)
+
+
+def flops(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> int:
+    return 4 * q.numel() * k.size(2)
+
+
+@triton.jit(do_not_specialize=["length", "splits", "share"])
+def _decode_attention(
+    out: tl.tensor,
+    log_weights: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    length: tl.tensor,
+    splits: tl.tensor,
+    share: tl.tensor,
+    scale: tl.tensor,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """out[head, split] for one group of heads, from `share` of the keys."""
+    cache, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
+    member, feature = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    head, exists = cache * GROUP + member, (member[:, None] < GROUP) & (feature < D)
+    queries = tl.load(q + head[:, None] * D + feature, exists, 0.0)
+    keys, count = (cache * length + split * share) * D, tl.minimum(share, length - split * share)
+    total, peak, weight = attend(
+        queries, k + keys, v + keys, count, count - 1, scale, D, BLOCK_N, "evict_first"
+    )
+    row = head * splits + split
+    tl.store(out + row[:, None] * D + feature, (total / weight[:, None]).to(out.dtype.element_ty), exists)
+    if log_weights is not None:
+        tl.store(log_weights + row, peak + tl.log2(weight), member < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_weights: tl.tensor,
+    splits: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    head, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
+    feature = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    row = head * splits + split
+    values = tl.load(parts + row * D + feature, (split < splits) & (feature < D), 0.0)
+    weights = tl.load(log_weights + row + feature * 0, split < splits, float("-inf"))
+    weights = tl.exp2(weights - tl.max(weights, 0, keep_dims=True))
+    merged = tl.sum(weights * values, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+    tl.store(out + head * D + feature, merged.to(out.dtype.element_ty), feature < D)
+
+
+def kernel(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    block_n: int = 32,
+    per_processor: int = 4,
+    num_warps: int = 1,
+    num_stages: int = 3,
+) -> torch.Tensor:
+    """A program takes `block_n` keys at a time. Splitting aims at `per_processor` programs for each SM."""
+    batch, heads, tokens, width, group = grouped_sizes(q, k, v)
+    if tokens != 1:
+        raise ValueError(f"needs one query for each head, not {tokens}")
+    if not k.numel():
+        return torch.zeros_like(q)
+    out, caches, length, padded = q.new_empty(q.shape), batch * k.size(1), k.size(2), fitted(1 << 30, width)
+    block_m, block_n = fitted(64, group), fitted(block_n * 256 // max(padded * q.itemsize, 256), length)
+    splits = min(max(per_processor * processors(q.device) // caches, 1), _MOST_SPLITS)
+    share = triton.cdiv(length, splits * block_n) * block_n
+    splits = triton.cdiv(length, share)
+    parts, log_weights = out, None
+    if splits > 1:
+        parts, log_weights = (
+            q.new_empty(batch, heads, splits, each, dtype=torch.float32) for each in (width, 1)
+        )
+    _decode_attention[caches * splits, triton.cdiv(group, block_m)](
+        *(parts, log_weights, q.contiguous(), k.contiguous(), v.contiguous(), length, splits, share),
+        *(softmax_scale(width), group, width, block_m, block_n, padded),
+        num_warps=num_warps,
+        num_stages=num_stages,
+    )
+    if splits > 1:
+        block_s = triton.next_power_of_2(splits)
+        block_d = min(padded, max(512 // block_s, 8))
+        _merge_splits[batch * heads, triton.cdiv(width, block_d)](
+            out, parts, log_weights, splits, width, block_s, block_d, num_warps=1
+        )
+    return out

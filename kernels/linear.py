@@ -1,0 +1,117 @@
+"""y = x @ w.T, with the weight laid out as torch.nn.Linear keeps it.
+
+Up to about a hundred rows the work is reading the weight, and beyond that it is the tensor cores'. No one design is
+best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variant `tiled` leaves every choice
+to its caller.
+"""
+
+from typing import Any
+
+import torch
+import triton
+
+from kernelgrid.parts import hopper, hopper_product, tiled_product
+from kernelgrid.parts.dot import fitted, floor_power_of_2
+from kernelgrid.parts.target import processors
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    m, n, k = case.dims["M"], case.dims["N"], case.dims["K"]
+    x = torch.randn(m, k, dtype=case.dtype, device=case.device)
+    w = torch.empty(n, k, dtype=case.dtype, device=case.device).normal_(std=max(k, 1) ** -0.5)
+    return x, w
+
+
+def reference(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.linear(x, w)
+
+
+def flops(x: torch.Tensor, w: torch.Tensor) -> int:
+    return 2 * x.numel() * len(w)
+
+
+def _result(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    if (x.dim(), w.dim()) != (2, 2) or x.size(1) != w.size(1) or x.dtype != w.dtype:
+        raise ValueError(
+            f"needs matrices of one width and dtype, not {x.shape} {x.dtype} and {w.shape} {w.dtype}"
+        )
+    return x.new_empty(len(x), len(w))
+
+
+def tiled(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    *,
+    block_m: int = 64,
+    block_n: int = 64,
+    block_k: int = 64,
+    group_m: int = 8,
+    splits: int = 1,
+    num_warps: int = 4,
+    num_stages: int = 3,
+) -> torch.Tensor:
+    """Plain Triton. `splits` programs share each tile, and `group_m` rows of tiles run together."""
+    out, tile = _result(x, w), (block_m, block_n, block_k)
+    tiled_product.multiply(
+        out[None], x[None], w[None], tile, splits, group_m, num_warps=num_warps, num_stages=num_stages
+    )
+    return out
+
+
+def _split(
+    x: torch.Tensor, w: torch.Tensor, tile: tuple[int, int, int], per_processor: int, **more: int
+) -> Any:
+    """Splits K until each SM has about `per_processor` programs, each of which still has 1,024 terms to sum."""
+    tiles = max(triton.cdiv(len(x), tile[0]) * triton.cdiv(len(w), tile[1]), 1)
+    splits = floor_power_of_2(max(min(per_processor * processors(x.device) // tiles, x.size(1) // 1024), 1))
+    return tiled(x, w, block_m=tile[0], block_n=tile[1], block_k=tile[2], splits=splits, **more)
+
+
+def _pipelined(x: torch.Tensor, w: torch.Tensor) -> Any:
+    """Tiles pass through shared memory several steps ahead. Other GPUs have less of that than Hopper."""
+    rows, roomy = fitted(128, len(x)), hopper.suits(x, w)
+    if rows == 128:
+        return _split(
+            x,
+            w,
+            (128, 128, (128 if roomy else 64) // x.itemsize),
+            1,
+            num_warps=8,
+            num_stages=6 if roomy else 2,
+        )
+    crowded = len(w) > 96 * processors(x.device)  # then more programs on an SM beat more stages in each
+    return _split(x, w, (rows, 32, 256 // x.itemsize), 1, num_stages=2 if not roomy else 3 if crowded else 5)
+
+
+def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
+    """The weight passes through registers. Only such loads can tell the L2 to drop it first and keep the rest."""
+    depth = 512 if x.size(1) < 8192 else 256
+    return _split(x, w, (fitted(64, len(x)), 64, depth // x.itemsize), 4 if depth == 256 else 3, num_stages=1)
+
+
+def _persistent(x: torch.Tensor, w: torch.Tensor) -> Any:
+    """Hopper's copy engine and warp groups. Other GPUs and dtypes get the pipelined design."""
+    if not hopper.suits(x, w):
+        return _pipelined(x, w)
+    out = _result(x, w)
+    hopper_product.multiply(out[None], x[None], w[None])
+    return out
+
+
+_DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": _persistent}
+
+
+def _design_for(m: int, n: int, k: int) -> str:
+    """Where each was ahead on an H200."""
+    if m <= 16:
+        return "streaming" if n * k >= 1 << 24 and n <= 12288 else "pipelined"
+    return (
+        "pipelined" if (m <= 64 and n <= k // 4 <= 1024) or (64 < m <= 128 and 3 * n <= k) else "persistent"
+    )
+
+
+def kernel(x: torch.Tensor, w: torch.Tensor, *, design: str = "") -> Any:
+    """`design` is pipelined, streaming or persistent. Without it the sizes decide."""
+    if design and design not in _DESIGNS:
+        raise ValueError(f"the designs are {', '.join(_DESIGNS)}, not {design!r}")
+    return _DESIGNS[design or _design_for(len(x), *w.shape)](x, w)

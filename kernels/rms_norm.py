@@ -1,0 +1,195 @@
+"""x / sqrt(mean(x²) + eps) * weight along the last dimension, and the gradients of x and the weight.
+
+A row stays in registers, so each pass reads it once. It is held as several chunks, because one block would pad a
+width such as 5120 to 8192, and the padding's registers would halve the rows in flight.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.dot import floor_power_of_2
+from kernelgrid.parts.inputs import random_tensor
+from kernelgrid.parts.liger import liger_operator
+from kernelgrid.parts.rows import VECTOR, as_rows, random_rows
+from kernelgrid.parts.target import most_warps, processors
+
+OPTIONS = {"distribution": "normal", "eps": 1e-6}
+CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
+
+_WIDEST = 1 << 16  # as many elements as an SM has registers
+_WAITING_BYTES = 64 << 10  # of rows that were loaded ahead: the shared memory that any GPU gives a program
+
+
+def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
+    x = random_rows(case)
+    return x, random_tensor(case, x.shape[-1:]), case.options["eps"]
+
+
+def reference(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def peers(x: torch.Tensor, weight: torch.Tensor, eps: float) -> dict[str, Callable[..., Any]]:
+    if not (liger := liger_operator("rms_norm")):
+        return {}
+    # Not in place: that would overwrite the incoming gradient, and move no fewer bytes.
+    return {"liger": lambda *given: liger.LigerRMSNormFunction.apply(*given, 0.0, "llama", False)}
+
+
+@triton.jit
+def _chunks(N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+    """The columns of each chunk."""
+    found = ()
+    for start in tl.static_range(0, N, CHUNK):
+        found += (start + tl.arange(0, CHUNK)[None, :],)
+    return found
+
+
+@triton.jit
+def _read(rows: tl.tensor, exists: tl.tensor, chunks: tl.tuple, N: tl.constexpr) -> tl.tuple:
+    return [tl.load(rows + each, exists & (each < N), 0.0) for each in chunks]
+
+
+@triton.jit
+def _weights(weight: tl.tensor, chunks: tl.tuple, N: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    # Once for each row, so that every thread loads the ones that it needs and passes none on.
+    return _read(weight + tl.arange(0, ROWS)[:, None] * 0, True, chunks, N)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    m: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    row, chunks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], _chunks(N, CHUNK)
+    values, weights = _read(x + row * N, row < m, chunks, N), _weights(weight, chunks, N, ROWS)
+    squares = tl.full((ROWS, CHUNK), 0, tl.float32)
+    for index in tl.static_range(len(chunks)):
+        squares += values[index].to(tl.float32) * values[index]
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / N + eps)
+    for index in tl.static_range(len(chunks)):
+        result = (values[index] * scale * weights[index]).to(out.dtype.element_ty)
+        tl.store(out + row * N + chunks[index], result, (row < m) & (chunks[index] < N))
+
+
+@triton.jit(do_not_specialize=["m"])
+def _rms_norm_backward(
+    x_gradient: tl.tensor,
+    weight_parts: tl.tensor,
+    upstream: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    m: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A program takes many rows, and writes one part of the weight's gradient for them."""
+    program, chunks = tl.program_id(0), _chunks(N, CHUNK)
+    weights = _weights(weight, chunks, N, ROWS)
+    parts = [tl.full((ROWS, CHUNK), 0, tl.float32) for _ in chunks]
+    for start in tl.range(program * ROWS, m, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        values = _read(x + row * N, row < m, chunks, N)
+        gradients = _read(upstream + row * N, row < m, chunks, N)
+        squares, products = tl.full((ROWS, CHUNK), 0, tl.float32), tl.full((ROWS, CHUNK), 0, tl.float32)
+        for index in tl.static_range(len(chunks)):
+            squares += values[index].to(tl.float32) * values[index]
+            products += values[index].to(tl.float32) * gradients[index] * weights[index]
+        scale = tl.where(row < m, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / N + eps), 0.0)
+        along = tl.sum(products, 1, keep_dims=True) * scale / N
+        grown = ()
+        for index in tl.static_range(len(chunks)):
+            normed, gradient = values[index] * scale, gradients[index].to(tl.float32)
+            result = ((gradient * weights[index] - normed * along) * scale).to(x_gradient.dtype.element_ty)
+            tl.store(x_gradient + row * N + chunks[index], result, (row < m) & (chunks[index] < N))
+            grown += (parts[index] + gradient * normed,)
+        parts = grown
+    for index in tl.static_range(len(chunks)):
+        part = tl.sum(parts[index], 0, keep_dims=True)
+        tl.store(weight_parts + program * N + chunks[index], part, chunks[index] < N)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.full((PARTS, BLOCK), 0, tl.float32)
+    for start in range(0, count, PARTS):
+        part = start + tl.arange(0, PARTS)[:, None]
+        total += tl.load(parts + part * N + column[None, :], (part < count) & (column[None, :] < N), 0.0)
+    tl.store(out + column, tl.sum(total, 0).to(out.dtype.element_ty), column < N)
+
+
+def _tile(rows: torch.Tensor, per_thread: int) -> dict[str, int]:
+    """Chunks of one 16-byte access for each thread, and as many rows at a time as give a thread its share."""
+    (m, n), least_warps = rows.shape, 4
+    if m < 2 * processors(rows.device):  # too few rows to hide a thread's own work
+        per_thread, least_warps = per_thread // 2, 1
+    warps = min(max(floor_power_of_2(n) // (32 * per_thread), least_warps), most_warps(rows.device))
+    padded, threads = triton.next_power_of_2(n), 32 * warps
+    together, chunk = max(threads * per_thread // padded, 1), min(padded, threads * VECTOR.value)
+    return {"N": n, "ROWS": together, "CHUNK": chunk, "num_warps": warps}
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, tuning: tuple[int, ...]) -> Any:
+        rows, out = as_rows(x), x.new_empty(x.shape)
+        ctx.save_for_backward(rows, weight)
+        ctx.settings = eps, *tuning
+        if x.numel():
+            tile = _tile(rows, tuning[0])
+            _rms_norm[(triton.cdiv(len(rows), tile["ROWS"]),)](out, rows, weight, len(rows), eps, **tile)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        (rows, weight), (eps, per_thread, backward_warps, stages) = ctx.saved_tensors, ctx.settings
+        (m, n), x_gradient = rows.shape, rows.new_empty(upstream.shape)
+        if not rows.numel():
+            return x_gradient, torch.zeros_like(weight), None, None
+        tile = _tile(rows, per_thread)
+        resident = max(backward_warps // tile["num_warps"], 1)
+        programs = min(triton.cdiv(m, tile["ROWS"]), resident * processors(rows.device))
+        stage_bytes = 2 * tile["ROWS"] * triton.cdiv(n, tile["CHUNK"]) * tile["CHUNK"] * rows.itemsize
+        stages = min(stages, 1 + _WAITING_BYTES // stage_bytes)
+        parts, weight_gradient = rows.new_empty(programs, n, dtype=torch.float32), torch.empty_like(weight)
+        _rms_norm_backward[(programs,)](
+            x_gradient, parts, upstream.contiguous(), rows, weight, m, eps, STAGES=stages, **tile
+        )
+        _add_parts[(triton.cdiv(n, 16),)](weight_gradient, parts, programs, n, 256, 16)
+        return x_gradient, weight_gradient, None, None
+
+
+def kernel(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    *,
+    per_thread: int = 16,
+    backward_warps: int = 16,
+    num_stages: int = 3,
+) -> Any:
+    """A thread holds about `per_thread` elements. The backward pass keeps `backward_warps` on each SM."""
+    if weight.shape != x.shape[-1:] or len(weight) > _WIDEST:
+        raise ValueError(f"needs one weight for each of up to {_WIDEST} columns, not {weight.shape}")
+    return _RmsNorm.apply(x, weight.contiguous(), eps, (per_thread, backward_warps, num_stages))

@@ -1,0 +1,212 @@
+"""The softmax along the last dimension, and its gradient.
+
+Either pass first sums along a row, and then writes it. A short row stays in registers meanwhile. A long one is read
+twice, the second time from its end, which the caches still hold. Where long rows are too few for the GPU, several
+programs share each, and the sums take a kernel of their own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgrid.parts.liger import liger_operator
+from kernelgrid.parts.rows import (
+    VECTOR,
+    as_rows,
+    ends,
+    exp_below,
+    exp_sum,
+    exp_sum_of_parts,
+    middle,
+    parts_of_a_row,
+    random_rows,
+)
+from kernelgrid.parts.target import most_warps
+
+OPTIONS = {"distribution": "normal"}
+CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
+BLOCK_POWER_OF_TWO = True
+
+# The longest rows that stay in registers: more would leave an SM too few programs to hide its waits.
+_SHORT, _SHORT_RAGGED = 8192, 2048
+
+
+def inputs(case: Any) -> tuple[torch.Tensor]:
+    return (random_rows(case),)
+
+
+def reference(x: torch.Tensor) -> torch.Tensor:
+    return x.softmax(-1)
+
+
+def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
+    liger = liger_operator("softmax")
+    return {"liger": liger.LigerSoftmaxFunction.apply} if liger else {}
+
+
+# In the kernels, `upstream` is None for the forward pass. For the backward pass, `x` is the forward's result.
+
+
+@triton.jit(do_not_specialize=["m"])
+def _softmax_short_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    upstream: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if not RAGGED:
+        n = n // VECTOR * VECTOR  # so that the compiler knows
+    lanes = tl.arange(0, BLOCK)[None, :]
+    offset, exists = row * n + lanes, (lanes < n) & (row < m)
+    if upstream is None:
+        values = tl.load(x + offset, exists, float("-inf")).to(tl.float32)
+        values = exp_below(values, tl.max(values, 1, keep_dims=True))
+        values *= 1 / tl.sum(values, 1, keep_dims=True)
+    else:
+        values = tl.load(x + offset, exists, 0.0).to(tl.float32)
+        gradient = tl.load(upstream + offset, exists, 0.0).to(tl.float32)
+        values *= gradient - tl.sum(values * gradient, 1, keep_dims=True)
+    tl.store(out + offset, values.to(out.dtype.element_ty), exists)
+
+
+@triton.jit
+def _products(x: tl.tensor, upstream: tl.tensor, offset: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.load(x + offset, exists, 0.0).to(tl.float32) * tl.load(upstream + offset, exists, 0.0)
+
+
+@triton.jit
+def _sums(
+    x: tl.tensor, upstream: tl.tensor, place: tl.tuple, BLOCK: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tuple:
+    """A peak and a sum for one part of a row. The backward pass needs no peak, and gives 0."""
+    row, n, part, parts = place
+    if upstream is None:
+        peak, total = exp_sum(x, row, n, part, parts, BLOCK, RAGGED)
+    else:
+        first, length = middle(row, n, part, parts)
+        lanes, products = tl.arange(0, BLOCK), tl.full((BLOCK,), 0, tl.float32)
+        for start in range(0, length, BLOCK):
+            products += _products(x, upstream, first + start + lanes, start + lanes < length)
+        peak, total = 0.0, tl.sum(products)
+        if RAGGED:
+            offset, exists = ends(row, n, tl.arange(0, 2 * VECTOR))
+            total += tl.sum(_products(x, upstream, offset, exists & (part == 0)))
+    return peak, total
+
+
+@triton.jit
+def _reread(x: tl.tensor, offset: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    # For the last time. Dropping these lines first keeps those that are still to be read again.
+    return tl.load(x + offset, exists, 0.0, eviction_policy="evict_first").to(tl.float32)
+
+
+@triton.jit
+def _write(
+    out: tl.tensor, x: tl.tensor, upstream: tl.tensor, offset: tl.tensor, exists: tl.tensor, sums: tl.tuple
+) -> None:
+    peak, total = sums
+    values = _reread(x, offset, exists)
+    if upstream is None:
+        values = exp_below(values, peak) * (1 / total)
+    else:
+        values *= _reread(upstream, offset, exists) - total
+    tl.store(out + offset, values.to(out.dtype.element_ty), exists, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _softmax_sums(
+    summaries: tl.tensor,
+    x: tl.tensor,
+    upstream: tl.tensor,
+    n: tl.tensor,
+    parts: tl.tensor,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    peak, total = _sums(x, upstream, (program // parts, n, program % parts, parts), BLOCK, RAGGED)
+    tl.store(summaries + 2 * program, peak)
+    tl.store(summaries + 2 * program + 1, total)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _softmax_long_rows(
+    out: tl.tensor,
+    summaries: tl.tensor,
+    x: tl.tensor,
+    upstream: tl.tensor,
+    n: tl.tensor,
+    parts: tl.tensor,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    if summaries is None:
+        sums = _sums(x, upstream, (row, n, part, parts), BLOCK, RAGGED)
+    else:
+        sums = exp_sum_of_parts(summaries, row, parts, PARTS)
+    first, length = middle(row, n, part, parts)
+    blocks = tl.cdiv(length, BLOCK)
+    for done in range(blocks):
+        lanes = (blocks - 1 - done) * BLOCK + tl.arange(0, BLOCK)
+        _write(out, x, upstream, first + lanes, lanes < length, sums)
+    if RAGGED:
+        offset, exists = ends(row, n, tl.arange(0, 2 * VECTOR))
+        _write(out, x, upstream, offset, exists & (part == 0), sums)
+
+
+def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_thread: int, share: int) -> Any:
+    out, rows = torch.empty_like(x), as_rows(x)
+    if not x.numel():
+        return out
+    (m, n), summaries = rows.shape, None
+    padded, ragged = triton.next_power_of_2(n), n % VECTOR.value > 0
+    shared = n > 4 * share and parts_of_a_row(rows, share, 1) > 1
+    parts = parts_of_a_row(rows, share, 4) if shared else 1
+
+    def warps(elements: int) -> int:
+        return min(max(elements // (32 * per_thread), 1), most_warps(x.device))
+
+    if not shared and padded <= min(block, _SHORT_RAGGED if ragged else _SHORT):
+        together = min(max(128 * per_thread // padded, 1), triton.next_power_of_2(triton.cdiv(m, 256)))
+        _softmax_short_rows[(triton.cdiv(m, together),)](
+            out, x, upstream, m, n, together, padded, ragged, num_warps=warps(together * padded)
+        )
+        return out
+    # A quarter of the row at a time, so that little of the last block is padding.
+    block = share if shared else max(min(block, padded // 4), 2 * VECTOR.value**2)
+    if shared:
+        summaries = x.new_empty(m, parts, 2, dtype=torch.float32)
+        _softmax_sums[(m * parts,)](summaries, x, upstream, n, parts, block, ragged, num_warps=warps(block))
+    _softmax_long_rows[(m * parts,)](
+        *(out, summaries, x, upstream, n, parts, block, triton.next_power_of_2(parts), ragged),
+        num_warps=warps(block),
+    )
+    return out
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tuning: tuple[int, int, int]) -> torch.Tensor:
+        out, ctx.tuning = _one_pass(x.contiguous(), None, *tuning), tuning
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        return _one_pass(*ctx.saved_tensors, upstream.contiguous(), *ctx.tuning), None
+
+
+def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 2048) -> Any:
+    """A program takes up to `block` elements at a time, `per_thread` in each thread, or `split` of a shared row."""
+    return _Softmax.apply(x, (block, per_thread, split))

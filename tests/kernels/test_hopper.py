@@ -1,0 +1,50 @@
+"""The Gluon kernels, which no interpreter runs."""
+
+import itertools
+
+import pytest
+import torch
+
+from cells import bundled
+from kernelgrid.contract import kernel_file
+from kernelgrid.parts import hopper_product
+from kernelgrid.parts.hopper_product import HEIGHTS, WIDTHS, Tile
+
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("tile", map(Tile._make, itertools.product(HEIGHTS, WIDTHS, (False, True))), ids=str)
+def test_each_tile_is_exact_on_integers_and_stays_inside(tile):
+    for batch, m, n, k in [(1, 1, 8, 72), (3, 333, 1000, 200), (40, 130, 331, 77)]:
+        a, b = (torch.randint(-3, 4, (batch, rows, k), device="cuda").half() for rows in (m, n))
+        memory = torch.full((batch, m + 1, n + 8), torch.inf, device="cuda").half()
+        hopper_product.multiply(out := memory[:, :m, :n], a, b, tile)
+        assert torch.equal(out.float(), a.float() @ b.float().mT)
+        assert memory.isinf().sum() == memory.numel() - out.numel()
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1, 8), (5, 6, 2, 1300, 128), (37, 12, 3, 129, 96), (3, 8, 8, 20000, 64)]
+)
+def test_attention_visits_every_tile_once_whatever_the_layout(sizes):
+    batch, heads, kv_heads, length, width = sizes
+    module = kernel_file.load(str(bundled("attention"))).module
+    q, k, v = (
+        torch.randn(batch, length, each, width, device="cuda").half().transpose(1, 2)
+        for each in (heads, kv_heads, kv_heads)
+    )
+    torch.testing.assert_close(module.kernel(q, k, v), module.baseline(q, k, v), atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "tile"),
+    [(4096, 4096, Tile(128, 256)), (600, 4096, Tile(128, 160)), (16, 4096, Tile(64, 16, turned=True))],
+)
+def test_the_tile_fills_the_waves_of_132_processors(m, n, tile):
+    assert hopper_product._best_tile(1, m, n, 132) == tile

@@ -1,0 +1,105 @@
+"""A transformer's operators, on sizes that nobody chose and on each of their paths."""
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from cells import DEVICE, bundled, device, run_cell
+from kernelgrid.contract import kernel_file
+
+# On a GPU each new shape is a compilation.
+seeded = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    max_examples=12 if DEVICE == "cpu" else 3,
+)
+dtypes = st.sampled_from(["float16", "bfloat16", "float32"])
+designs = st.sampled_from(["", "pipelined", "streaming", "persistent"])
+
+
+def assert_right(name, dims, dtype, tuning=None, **case):
+    row = run_cell(bundled(name), dims.values(), dtype, tuning, dim_names=tuple(dims), **case)
+    assert row["status"] == "ok", row["reason"]
+
+
+def module(name):
+    device()
+    return kernel_file.load(str(bundled(name))).module
+
+
+@seeded
+@given(st.integers(1, 9), st.integers(1, 700), dtypes, st.sampled_from([0.0, 0.4]))
+def test_cross_entropy(m, n, dtype, ignored):
+    tuning, options = {"block": 128}, {"ignored": ignored}
+    assert_right("cross_entropy", {"M": m, "N": n}, dtype, tuning, backward=True, options=options)
+
+
+@seeded
+@given(st.integers(1, 9), st.integers(1, 700), dtypes, st.sampled_from([{}, {"block": 128}, {"split": 128}]))
+def test_softmax(m, n, dtype, tuning):
+    assert_right("softmax", {"M": m, "N": n}, dtype, tuning, backward=True)
+
+
+@pytest.mark.parametrize("n", [1024, 1031])
+@pytest.mark.parametrize(("m", "tuning"), [(5, {"block": 256}), (2, {"split": 128})])
+def test_long_and_shared_rows_of_softmax(m, n, tuning):
+    assert_right("softmax", {"M": m, "N": n}, "float16", tuning, backward=True)
+
+
+@seeded
+@given(st.integers(1, 70), st.sampled_from([2, 37, 128, 1000, 2560]), dtypes)
+def test_rms_norm(m, n, dtype):
+    assert_right("rms_norm", {"M": m, "N": n}, dtype, backward=True)
+
+
+@seeded
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 200), dtypes, designs)
+def test_linear(m, n, k, dtype, design):
+    assert_right("linear", {"M": m, "N": n, "K": k}, dtype, {"design": design})
+
+
+def test_linear_with_its_sums_split():
+    assert_right("linear", {"M": 3, "N": 5, "K": 2077}, "bfloat16", {"design": "pipelined"})
+
+
+heads = st.sampled_from([(1, 1), (4, 2), (3, 1)])
+widths = st.sampled_from([8, 24, 64])
+
+
+@seeded
+@given(st.integers(1, 2), heads, st.integers(1, 150), widths, dtypes)
+def test_attention(batch, heads, length, width, dtype):
+    assert_right("attention", {"B": batch, "H": heads[0], "H_kv": heads[1], "S": length, "D": width}, dtype)
+
+
+@seeded
+@given(st.integers(1, 5), heads | st.just((70, 1)), st.integers(1, 400), widths, dtypes)
+def test_decode_attention(batch, heads, length, width, dtype):
+    dims = {"B": batch, "H": heads[0], "H_kv": heads[1], "S": length, "D": width}
+    assert_right("decode_attention", dims, dtype)
+
+
+def test_ignored_rows_may_hold_anything_and_get_no_gradient():
+    logits = torch.randn(3, 301, device=DEVICE)
+    logits[1] = torch.nan
+    labels = torch.tensor([300, -100, 0], device=DEVICE)
+    loss = module("cross_entropy").kernel(logits.requires_grad_(), labels)
+    loss.backward()
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits[::2], labels[::2]))
+    assert not logits.grad[1].any() and logits.grad[::2].all()
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_that_names_no_class_makes_the_loss_nan(label):
+    logits, labels = torch.randn(2, 5, device=DEVICE), torch.tensor([0, label], device=DEVICE)
+    assert module("cross_entropy").kernel(logits, labels).isnan()
+
+
+@pytest.mark.parametrize("tuning", [{}, {"block": 128}, {"split": 128}])
+def test_softmax_of_a_row_that_is_mostly_masked(tuning):
+    x = torch.full((2, 1001), -torch.inf, device=DEVICE)
+    x[0, -1], x[1, 500:502] = -3e38, 3e38
+    torch.testing.assert_close(module("softmax").kernel(x, **tuning), x.softmax(-1))
