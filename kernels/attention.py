@@ -82,8 +82,8 @@ def _attention(
 def _job(lap: gl.tensor, sizes: gl.tuple) -> gl.tuple:
     """This program's batch, head and tile of queries in one lap over all programs.
 
-    A section of heads, whose keys fit the L2, is taken tile by tile. The sections go up and down in turn and so do
-    the laps, which gives every program nearly the same sum of long and short jobs.
+    A section of heads, whose keys fit the L2, is taken tile by tile. The sections go up and down in turn and
+    so do the laps, which gives every program nearly the same sum of long and short jobs.
     """
     jobs, heads, tiles, section_heads = sizes
     program, programs = gl.program_id(0), gl.num_programs(0)
@@ -180,7 +180,7 @@ def _attend(
             decay, peak = gl.exp2(peak - new_peak), new_peak
             scores = gl.exp2(scores * scale - peak[:, None])
             weight = weight * decay + gl.sum(scores, 1)
-            # They have long arrived, but without this branch the assembler puts the wait before the exponentials.
+            # They are there, but without this branch the assembler waits before the exponentials.
             _arrived(values, turn)
             total, weights, scores = warpgroup_mma_wait(0, [summing, weights, scores])
             hopper.release(values[2], turn)
@@ -234,7 +234,7 @@ def kernel(
     block_n: int = 64,
     **launch: Any,
 ) -> torch.Tensor:
-    """With `tma`, Hopper runs its own kernel where the sizes allow. The other arguments tune the plain one."""
+    """With `tma`, Hopper runs its own kernel where the sizes allow. The rest tunes the plain one."""
     batch, heads, length, width, group = grouped_sizes(q, k, v)
     if k.size(2) != length:
         raise ValueError(f"needs as many keys as queries, not {k.size(2)} and {length}")

@@ -143,8 +143,8 @@ def kernel(
 ) -> None:
     """`block` is an output tile, or the side of a square one. Without it, the tile follows from the sizes.
 
-    Up to a width of 64, one program covers `span` columns with tiles, and `ahead_kb` is how far the prefetch runs
-    ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
+    Up to a width of 64, one program covers `span` columns with tiles, and `ahead_kb` is how far the prefetch
+    runs ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
     """
     settings, tile = dot_settings(a, b), (block, block) if isinstance(block, int) else block
     if a.shape[-1] > 64 and not (a.shape[-1] == 128 and settings["METHOD"] == "split"):

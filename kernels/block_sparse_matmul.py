@@ -165,9 +165,10 @@ def kernel(
     ahead_kb: int = 0,
     **launch: Any,
 ) -> None:
-    """`block` is the tile that one product computes, or the side of a square one. Without it the sizes decide.
+    """`block` is one product's tile, or the side of a square one. Without it the sizes decide.
 
-    One program covers up to `span` gathered columns. `ahead_kb` is how far the prefetch runs ahead in the inputs.
+    One program covers up to `span` gathered columns. `ahead_kb` is how far the prefetch runs ahead in the
+    inputs.
     """
     if block is None:
         return kernel(out, a, b, blocks, ahead_kb=ahead_kb, **_tuning_for(out, blocks) | launch)

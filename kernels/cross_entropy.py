@@ -1,7 +1,7 @@
 """The mean cross entropy of M rows of N logits, leaving out the rows whose label is -100, and its gradient.
 
-The forward pass reads the logits once and keeps two numbers for each row. The backward pass reads them again and
-writes the gradient. An ignored row is never read, and the logits stay as they are.
+The forward pass reads the logits once and keeps two numbers for each row. The backward pass reads them again
+and writes the gradient. An ignored row is never read, and the logits stay as they are.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """Attention for one new token of each sequence, over S cached keys and values that groups of heads share.
 
-Reading the cache is all the work. A program reads its part once for a whole group of heads. Where there are too
-few sequences to keep the memory busy, the keys are split between programs, and a second kernel merges their sums.
+Reading the cache is all the work. A program reads its part once for a whole group of heads. Where there are
+too few sequences to keep the memory busy, the keys are split between programs, and a second kernel merges
+their sums.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """y = x @ w.T, with the weight laid out as torch.nn.Linear keeps it.
 
-Up to about a hundred rows the work is reading the weight, and beyond that it is the tensor cores'. No one design is
-best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variant `tiled` leaves every choice
-to its caller.
+Up to about a hundred rows the work is reading the weight, and beyond that it is the tensor cores'. No one
+design is best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variant `tiled`
+leaves every choice to its caller.
 """
 
 from typing import Any
@@ -61,7 +61,7 @@ def tiled(
 def _split(
     x: torch.Tensor, w: torch.Tensor, tile: tuple[int, int, int], per_processor: int, **more: int
 ) -> Any:
-    """Splits K until each SM has about `per_processor` programs, each of which still has 1,024 terms to sum."""
+    """Splits K until each SM has about `per_processor` programs, each with at least 1,024 terms to sum."""
     tiles = max(triton.cdiv(len(x), tile[0]) * triton.cdiv(len(w), tile[1]), 1)
     splits = floor_power_of_2(max(min(per_processor * processors(x.device) // tiles, x.size(1) // 1024), 1))
     return tiled(x, w, block_m=tile[0], block_n=tile[1], block_k=tile[2], splits=splits, **more)
@@ -84,7 +84,7 @@ def _pipelined(x: torch.Tensor, w: torch.Tensor) -> Any:
 
 
 def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
-    """The weight passes through registers. Only such loads can tell the L2 to drop it first and keep the rest."""
+    """The weight passes through registers. Only such loads can tell the L2 to drop it first."""
     depth = 512 if x.size(1) < 8192 else 256
     return _split(x, w, (fitted(64, len(x)), 64, depth // x.itemsize), 4 if depth == 256 else 3, num_stages=1)
 

@@ -1,7 +1,7 @@
 """x / sqrt(mean(x²) + eps) * weight along the last dimension, and the gradients of x and the weight.
 
-A row stays in registers, so each pass reads it once. It is held as several chunks, because one block would pad a
-width such as 5120 to 8192, and the padding's registers would halve the rows in flight.
+A row stays in registers, so each pass reads it once. It is held as several chunks, because one block would
+pad a width such as 5120 to 8192, and the padding's registers would halve the rows in flight.
 """
 
 from collections.abc import Callable

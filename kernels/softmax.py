@@ -1,8 +1,8 @@
 """The softmax along the last dimension, and its gradient.
 
-Either pass first sums along a row, and then writes it. A short row stays in registers meanwhile. A long one is read
-twice, the second time from its end, which the caches still hold. Where long rows are too few for the GPU, several
-programs share each, and the sums take a kernel of their own.
+Either pass first sums along a row, and then writes it. A short row stays in registers meanwhile. A long one
+is read twice, the second time from its end, which the caches still hold. Where long rows are too few for the
+GPU, several programs share each, and the sums take a kernel of their own.
 """
 
 from collections.abc import Callable
@@ -208,5 +208,5 @@ class _Softmax(torch.autograd.Function):
 
 
 def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 2048) -> Any:
-    """A program takes up to `block` elements at a time, `per_thread` in each thread, or `split` of a shared row."""
+    """A program takes up to `block` elements, or `split` of a shared row, and a thread `per_thread`."""
     return _Softmax.apply(x, (block, per_thread, split))

@@ -1,4 +1,4 @@
-"""Builds kernels that call libdevice, with and without excerpts, and prints the code and the paths as JSON."""
+"""Builds kernels that call libdevice, with and without excerpts, and prints code and paths as JSON."""
 
 import json
 import sys
@@ -34,7 +34,11 @@ def build(dtype, n):
 
 if __name__ == "__main__":
     triton.knobs.compilation.always_compile = True
-    builds, paths, link = [(dtype, n) for dtype in ("*fp32", "*fp64") for n in (2, 3)], [], llvm.link_extern_libs
+    builds, paths, link = (
+        [(dtype, n) for dtype in ("*fp32", "*fp64") for n in (2, 3)],
+        [],
+        llvm.link_extern_libs,
+    )
     whole = [build(*each) for each in builds]
     llvm.link_extern_libs = lambda module, given: (paths.extend(given), link(module, given))
     link_excerpts()

@@ -75,7 +75,9 @@ def test_the_operators_build_and_only_hopper_gets_the_copy_engine(target):
 
 def test_odd_sizes_keep_wide_stores():
     names = ("sigmoid", "add", "silu_and_mul", "where")
-    for name, code in zip(names, build("sm_90", [make_cell(bundled(each), (61, 502)) for each in names]), strict=True):
+    for name, code in zip(
+        names, build("sm_90", [make_cell(bundled(each), (61, 502)) for each in names]), strict=True
+    ):
         assert "st.global.v4" in code, name
 
 

@@ -1,7 +1,8 @@
 """Parsing only the functions of NVIDIA's libdevice that a kernel calls.
 
-Triton parses the whole library for each kernel that calls one, such as `exp`, which is a third of a small kernel's
-compilation. After the first time, it gets an excerpt with the same functions, and builds the same code.
+Triton parses the whole library for each kernel that calls one, such as `exp`, which is a third of a small
+kernel's compilation. After the first time, it gets an excerpt with the same functions, and builds the same
+code.
 """
 
 import re

@@ -63,7 +63,8 @@ def attend(
 ) -> tl.tuple:
     """Goes over `count` keys, of which a query sees those up to its `last`.
 
-    Returns the weighted sum of the values, the highest score, and the sum of the weights, where that score's is 1.
+    Returns the weighted sum of the values, the highest score, and the sum of the weights, where that score's
+    is 1.
     """
     ROWS: tl.constexpr = queries.shape[0]
     key, feature = tl.arange(0, BLOCK_N), tl.arange(0, queries.shape[1])[None, :]

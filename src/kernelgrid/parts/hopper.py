@@ -1,7 +1,7 @@
 """What the Gluon kernels for Hopper share: the copy engine's descriptors, and rings of buffers.
 
-One warp asks the copy engine (TMA) for tiles, and groups of four warps multiply them. Each buffer of a ring has
-a barrier that says it is full, and one that says it is free again.
+One warp asks the copy engine (TMA) for tiles, and groups of four warps multiply them. Each buffer of a ring
+has a barrier that says it is full, and one that says it is free again.
 """
 
 from functools import cache
@@ -18,7 +18,7 @@ from kernelgrid.parts.target import nvidia_arch
 
 GROUP_ROWS = gl.constexpr(64)  # what four warps multiply with one instruction
 SHARED_BYTES = 226 << 10  # an SM has 227 KB, and the barriers need a little
-# Each thread starts with a third of the 512 that three groups may have, and the loader then hands on most of its own.
+# Three groups may have 512 for a thread of each. They start with a third, and the loader hands most on.
 FIRST_REGISTERS, GROUP_REGISTERS, LOADER_REGISTERS = 168, gl.constexpr(232), gl.constexpr(40)
 _ALIGNMENT = 16  # of the copy engine's addresses and strides, in bytes
 _HALVES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16}

@@ -1,8 +1,8 @@
 """A times B transposed in half precision on Hopper, with one program on each SM.
 
-A program takes tile after tile, and loads the next while it stores the last. A partly filled last wave of tiles
-takes as long as a full one, so the tile is fitted to the problem. Triton's tensors have powers of two for sides, so
-a tile is one or two such pieces side by side.
+A program takes tile after tile, and loads the next while it stores the last. A partly filled last wave of
+tiles takes as long as a full one, so the tile is fitted to the problem. Triton's tensors have powers of two
+for sides, so a tile is one or two such pieces side by side.
 """
 
 from functools import lru_cache
@@ -63,8 +63,9 @@ def _corner(tile: gl.tensor, sizes: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.co
 
 @gluon.jit
 def _pulled_in(start: gl.tensor, size: gl.tensor, LENGTH: gl.constexpr) -> gl.tensor:
-    """The copy engine takes far longer to make up a missing row than to load one. So a last piece moves back over
-    its neighbour, whose results it repeats bit for bit. It must still begin at a multiple of 16 bytes."""
+    """The copy engine takes far longer to make up a missing row than to load one. So a last piece moves back
+    over its neighbour, whose results it repeats bit for bit. It must still begin at a multiple of 16
+    bytes."""
     return gl.maximum(gl.minimum(start, gl.cdiv(size, 8) * 8 - LENGTH), 0)
 
 

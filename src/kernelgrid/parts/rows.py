@@ -1,7 +1,7 @@
 """Going along the rows of a contiguous matrix with 16-byte accesses, whatever their length.
 
-Where the length is no multiple of 8, rows begin between two such accesses. A row is then an aligned middle, and
-up to 14 elements at its ends that are moved one by one. Offsets count from the matrix's first element.
+Where the length is no multiple of 8, rows begin between two such accesses. A row is then an aligned middle,
+and up to 14 elements at its ends that are moved one by one. Offsets count from the matrix's first element.
 """
 
 import math

@@ -85,7 +85,6 @@ def copy_for_block(MASKED: tl.constexpr, index: tl.tensor, length: tl.tensor) ->
 
 @triton.constexpr_function
 def _is_dense(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-
     return all(strides[each] == math.prod(sizes[:each]) for each in range(len(sizes) + 1))
 
 

@@ -96,8 +96,9 @@ def multiply(
 ) -> None:
     """out[i] = a[i] @ b[i].T. `splits` programs share each tile of a single, contiguous result.
 
-    Tiles go down `band` rows before they go across, so that they find each other's operands in the L2.
-    A second kernel adds the splits' float32 sums, because atomic additions would change the bits from call to call.
+    Tiles go down `band` rows before they go across, so that they find each other's operands in the L2. A
+    second kernel adds the splits' float32 sums, because atomic additions would change the bits from call to
+    call.
     """
     (batch, m, k), n = a.shape, b.shape[1]
     if splits > 1 and (batch > 1 or not out.is_contiguous()):
