@@ -35,6 +35,7 @@ onerror:
 
 
 # Prints the summary, and fails if a cell has failed. It has no output, so it runs every time.
+# The other rules that close a run, and print to the terminal, inherit from it.
 rule all:
     default_target: True
     input:
@@ -154,16 +155,12 @@ rule report:
     conda:
         ANALYSIS_ENV
     params:
-        command=command("report", "--results", "results", "--figures", "report/figures"),
-        compare=lambda wildcards: STUDY.config.compare.model_dump_json(),
-        ship=lambda wildcards: STUDY.config.ship.model_dump_json(),
-        unchecked=["--allow-unchecked"] * STUDY.config.allow_unchecked,
+        command=command("report", *COMPARE, *SHIP, *["--allow-unchecked"] * STUDY.config.allow_unchecked),
         stamp=stamp("report"),
     message:
         "Write the report"
     shell:
-        "{params.command} --compare {params.compare:q} --gallery {output.gallery:q} --output {output.page:q}"
-        " --ship {params.ship:q} {params.unchecked}"
+        "{params.command} --gallery {output.gallery:q} --output {output.page:q}"
         " --profiles {input.profiles:q} > {log:q} 2>&1 && {params.stamp}"
 
 

@@ -3,26 +3,20 @@ localrules:
     edge_tables,
 
 
-rule probe:
+use rule measure as probe with:
     """Check one kernel on one awkward input. As with `measure`, its name holds a hash, so it needs no input."""
     output:
         "results/edges/{cell}.parquet",
     log:
         "results/logs/edges/{cell}.log",
     priority: lambda wildcards: INPUTS.probe_study.priority(wildcards.cell)
-    conda:
-        MEASURE_ENV
-    resources:
-        gpu=1,
     params:
         command=with_probes("measure", "--gpus", STUDY.gpus, flags=["-S"]),
     message:
         "Probe {wildcards.cell}"
-    shell:
-        "{params.command} --output {output:q} --log {log:q}"
 
 
-rule edges:
+use rule all as edges with:
     """Try every kernel on awkward inputs. The table is no output, or a failure would delete it."""
     input:
         INPUTS.probes,
@@ -30,16 +24,10 @@ rule edges:
     log:
         "results/logs/edges.log",
     priority: turn("edges")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
     params:
         command=with_probes("edges"),
     message:
         "Judge the probes"
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"
 
 
 rule edge_tables:

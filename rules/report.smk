@@ -8,7 +8,7 @@ localrules:
 report: str(CAPTIONS / "workflow.rst")
 
 
-rule export:
+use rule all as export with:
     """Write the tunings to ship, from today's tables or from the stored run in `run`."""
     input:
         INPUTS.for_export,
@@ -18,37 +18,25 @@ rule export:
     log:
         "results/logs/export.log",
     priority: turn("export")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
     params:
-        command=command("export", "--output", "results/tunings"),
-        run=lambda wildcards: INPUTS.exported_run(),
-        ship=lambda wildcards: STUDY.config.ship.model_dump_json(),
+        command=command(
+            "export", "--output", "results/tunings", lambda: f"--results={INPUTS.exported_run()}", *SHIP
+        ),
     message:
         "Export the best tunings"
-    shell:
-        "{params.command} --results={params.run:q} --ship {params.ship:q} 2>&1 | tee {log:q}"
 
 
-rule save:
+use rule all as save with:
     """Keep the last run under the name in `run`. Alone it measures nothing, so it is safe after an edit."""
     input:
         INPUTS.work,
     log:
         "results/logs/save.log",
     priority: turn("save")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
     params:
         command=command("save", "--results", "results", f"--name={STUDY.config.run or ''}"),
     message:
         "Save the run"
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"
 
 
 rule render:
@@ -64,17 +52,14 @@ rule render:
     resources:
         turn=1,
     params:
-        command=command("render", "--results", "results", f"--run={STUDY.config.run or ''}"),
-        compare=lambda wildcards: STUDY.config.compare.model_dump_json(),
-        ship=lambda wildcards: STUDY.config.ship.model_dump_json(),
+        command=command("render", "--results", "results", f"--run={STUDY.config.run or ''}", *COMPARE, *SHIP),
     message:
         "Render a stored run"
     shell:
-        "{params.command} --compare {params.compare:q} --ship {params.ship:q} --processes {threads}"
-        " 2>&1 | tee {log:q}"
+        "{params.command} --processes {threads} 2>&1 | tee {log:q}"
 
 
-rule history:
+use rule all as history with:
     """Draw each kernel over the saved runs, and find the lasting steps in its times."""
     input:
         INPUTS.for_history,
@@ -83,14 +68,7 @@ rule history:
     log:
         "results/logs/history.log",
     priority: turn("history")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
     params:
-        command=command("history", "--results", "results"),
-        compare=lambda wildcards: STUDY.config.compare.model_dump_json(),
+        command=command("history", "--results", "results", *COMPARE),
     message:
         "Write the history"
-    shell:
-        "{params.command} --compare {params.compare:q} 2>&1 | tee {log:q}"

@@ -1,4 +1,4 @@
-rule ceilings:
+use rule measure as ceilings with:
     """Measure the GPU's copy bandwidth and matrix throughput."""
     output:
         "results/tasks/ceilings-{key}.parquet",
@@ -6,31 +6,16 @@ rule ceilings:
         "results/logs/ceilings-{key}.log",
     # First, so that the measuring process loads cuBLAS before the cells and not among them.
     priority: 1_000_000_000
-    conda:
-        MEASURE_ENV
-    resources:
-        gpu=1,
-    params:
-        command=on_worker(),
     message:
         "Measure the GPU's ceilings"
-    shell:
-        "{params.command} --output {output:q} --log {log:q}"
 
 
-rule launch:
+use rule measure as launch with:
     """Measure the host's cost of launching a kernel."""
     output:
         "results/tasks/launch-{key}.parquet",
     log:
         "results/logs/launch-{key}.log",
-    conda:
-        MEASURE_ENV
-    resources:
-        gpu=1,
-    params:
-        command=on_worker(),
+    priority: 0
     message:
         "Measure launch overhead"
-    shell:
-        "{params.command} --output {output:q} --log {log:q}"

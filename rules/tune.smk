@@ -24,7 +24,7 @@ checkpoint search:
         "KERNELGRID_SEARCH_CORES={threads} {params.command} --output {output:q} --log {log:q}"
 
 
-rule tune:
+use rule all as tune with:
     """Search the large spaces of tunings, and then do as `all` does with their finalists."""
     input:
         INPUTS.work,
@@ -32,13 +32,3 @@ rule tune:
     log:
         "results/logs/tune.log",
     priority: turn("tune")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
-    params:
-        command=command("verdict", "--results", "results", flags=["-S"]),
-    message:
-        "Print the summary"
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"

@@ -3,7 +3,7 @@ localrules:
     prune,
 
 
-rule retry:
+use rule all as retry with:
     """As `all`, but measure the failed cells again."""
     input:
         REPORT,
@@ -11,32 +11,16 @@ rule retry:
     log:
         "results/logs/retry.log",
     priority: turn("retry")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
-    params:
-        command=command("verdict", "--results", "results", flags=["-S"]),
-    message:
-        "Print the summary"
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"
 
 
-rule prune:
+use rule all as prune with:
     """Delete the stored cells that no config names any more."""
     input:
         INPUTS.for_prune,
     log:
         "results/logs/prune.log",
     priority: turn("prune")
-    conda:
-        ANALYSIS_ENV
-    resources:
-        turn=1,
     params:
         command=command("prune", "--plan", PLAN),
     message:
         "Prune the cells that no config names"
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"

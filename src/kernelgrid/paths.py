@@ -6,6 +6,8 @@ LIBRARY = Path(__file__).resolve().parent
 # The Snakefile, with the rules, scripts and bundled kernels: inside a wheel's package, or else the checkout.
 WORKFLOW = LIBRARY / "workflow" if (LIBRARY / "workflow").is_dir() else LIBRARY.parents[1]
 
+TEMPLATES = WORKFLOW / "report"
+
 FIGURES = "report/figures/figures.json"
 RESULTS = "results"
 CELLS = f"{RESULTS}/cells"

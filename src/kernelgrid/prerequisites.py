@@ -8,6 +8,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from kernelgrid.user_errors import UserError
+
 # The floors are also those of the extra `torch` in pyproject.toml.
 OLDEST = {"torch": (2, 10), "triton": (3, 6)}
 NEWEST_TRIED = {"torch": (2, 16), "triton": (3, 9)}
@@ -15,7 +17,7 @@ _VERSION_FILES = {"torch": "version.py", "triton": "__init__.py"}
 _FIRST_PYTHON_WITHOUT_TRITON = (3, 15)
 
 
-class MissingPrerequisite(RuntimeError):
+class MissingPrerequisite(UserError, RuntimeError):
     """The message says what is missing, and how to get it."""
 
 

@@ -35,18 +35,18 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> StudyConfi
 
 class StudyConfig(pytest.File):
     def collect(self) -> Iterator[CellTest]:
-        from kernelgrid.config.errors import ConfigError
         from kernelgrid.paths import WORKFLOW
         from kernelgrid.planning.environment import installed_software
         from kernelgrid.planning.study import plan_unsaved
-        from kernelgrid.prerequisites import MissingPrerequisite, check_versions
+        from kernelgrid.prerequisites import check_versions
         from kernelgrid.tools.cell_service import CellService
+        from kernelgrid.user_errors import UserError
 
         try:
             check_versions()
             with contextlib.chdir(self.path.parent):
                 plan = plan_unsaved([self.path], {}, installed_software(), WORKFLOW)
-        except (ConfigError, MissingPrerequisite) as error:
+        except UserError as error:
             raise self.CollectError(str(error)) from None
         self.service, seen = CellService(plan, self.path.parent), Counter[str]()
         for planned in plan.cells:

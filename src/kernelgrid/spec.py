@@ -235,6 +235,22 @@ class PlannedCell:
     step: str = _optional("")  # cases with `calls` and the same `step` add up to one step of a model
     stand_ins: tuple[str, ...] = _optional(())  # the keys of the shrunken cells that are checked in its place
 
+    def columns(self) -> dict[str, Any]:
+        """All that planning knows of it. Where there is a result, its columns go over these."""
+        environment = self.cell.environment
+        return self.cell.columns() | {
+            "device": environment.device,
+            "gpu": environment.gpu,
+            "torch_version": environment.torch,
+            "triton_version": environment.triton,
+            "status": self.status,
+            "reason": self.reason,
+            "experiment": self.experiment,
+            "name": self.case_name,
+            "calls": self.calls,
+            "step": self.step,
+        }
+
 
 def _planned_cell(cell: dict[str, Any], **rest: Any) -> PlannedCell:
     return PlannedCell(Cell.from_dict(cell), **frozen_values(rest))

@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 
 from kernelgrid.atomic import replacing
 from kernelgrid.spec import FORMAT_VERSION
+from kernelgrid.user_errors import UserError
 
 
-class StoreError(Exception):
+class StoreError(UserError):
     """A stored file cannot be used; the message names it."""
 
 
@@ -53,6 +54,11 @@ def read_table(path: str | Path) -> pa.Table:
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade"
         )
     return table
+
+
+def write_with_csv(table: pa.Table, path: Path) -> None:
+    write_table(table, path)
+    write_csv(table, path.with_suffix(".csv"))
 
 
 def write_csv(table: pa.Table, path: str | Path) -> None:

@@ -9,7 +9,6 @@ from kernelgrid import depfile, schema
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.paths import FIGURES
 from kernelgrid.pipeline import targets
-from kernelgrid.planning.probe_study import probe_study
 from kernelgrid.planning.prune import leftovers, prune, stale_results
 from kernelgrid.planning.remembered import remember_config
 from kernelgrid.planning.stamps import stale_stages, stamp_command
@@ -176,8 +175,8 @@ def test_prune_spares_the_cells_of_an_import_that_is_missing_or_broken_for_now(p
 
 
 def test_prune_takes_the_probes_of_an_edited_kernel_and_keeps_those_of_any_subset(planned, study):
-    store(every := probe_study(planned(CONFIG)))
-    store(subset := probe_study(planned(only="double fp32 block=32")))
+    store(every := planned(CONFIG).of_probes())
+    store(subset := planned(only="double fp32 block=32").of_probes())
     assert set(subset.outputs) - set(every.outputs) and stale_results(planned().plan) == []
 
     study.write("kernels/other.py", DOUBLE + "# edited")

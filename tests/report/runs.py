@@ -22,7 +22,7 @@ def findings_of(folder, cells, **how):
 def rendered(folder, cells, comparison=None, **how):
     """The folder with index.html, figures/ and the summaries."""
     source = str(write_run(folder / "run", cells, **how))
-    return render_stored(source, folder, folder / "out", comparison or Comparison(), ROOT / "report", 1)
+    return render_stored(source, folder, folder / "out", comparison or Comparison(), 1)
 
 
 def script(name, *arguments, cwd, flags=()):

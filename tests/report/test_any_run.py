@@ -13,7 +13,7 @@ from kernelgrid.report.figures import charts_of
 from kernelgrid.report.publish import publish
 from kernelgrid.report.sentences import Verdict
 from kernelgrid.schema import STATUSES
-from report.runs import ROOT, findings_of
+from report.runs import findings_of
 from report.synthetic import CPU, GPU, cell
 
 CELLS = st.lists(
@@ -51,14 +51,7 @@ def test_any_two_runs_give_a_report(tmp_path_factory, before, now, choice):
     (folder / "figures.json").write_text('{"figures": []}')
     verdict = Verdict(new, compare_runs(old.run, new.run, Comparison(baseline="old")))
     page = folder / "index.html"
-    publish(
-        verdict,
-        figures=folder,
-        templates=ROOT / "report",
-        page=page,
-        summaries=folder,
-        fail_on_regression=False,
-    )
+    publish(verdict, figures=folder, page=page, summaries=folder)
     export_tunings(new, folder)
 
     unchecked = set(new.run.validation["status"]) == {"skipped"}

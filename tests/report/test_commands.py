@@ -1,6 +1,7 @@
 """The scripts, run by hand as the rules run them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +9,7 @@ from kernelgrid.config.comparison import Comparison
 from kernelgrid.report import markdown, publish, terminal
 from kernelgrid.report.publish import judge
 from kernelgrid.report.sentences import Verdict
-from report.runs import MARKUP, ROOT, findings_of, rendered, script
+from report.runs import MARKUP, findings_of, rendered, script
 from report.synthetic import GPU, cell, write_run
 
 
@@ -44,8 +45,8 @@ def test_a_regression_or_a_lost_baseline_fails_the_run_only_on_request(tmp_path,
     write_run(tmp_path / "saved" / "before", [cell()])
     verdict = judge(findings_of(tmp_path, [cell(time_us=11.0)]), Comparison(baseline=baseline), tmp_path)
     assert said in terminal.summary(verdict, tmp_path)
-    assert terminal.reasons_to_fail(verdict, fail_on_regression=False) == ""
-    assert terminal.reasons_to_fail(verdict, fail_on_regression=True) != ""
+    assert terminal.reasons_to_fail(verdict) == ""
+    assert terminal.reasons_to_fail(replace(verdict, fail_on_regression=True)) != ""
 
 
 def test_render_takes_the_newest_reference_run_and_leaves_it_untouched(tmp_path):
@@ -63,7 +64,7 @@ def test_render_takes_the_newest_reference_run_and_leaves_it_untouched(tmp_path)
 def test_a_study_with_no_stored_run_renders_the_sample_in_the_package(tmp_path, monkeypatch, name):
     write_run(tmp_path / "package/results/reference/sample", [cell(status="error")])
     monkeypatch.setattr(publish, "WORKFLOW", tmp_path / "package")
-    output = publish.render_stored(name, tmp_path / "results", None, Comparison(), ROOT / "report", 1)
+    output = publish.render_stored(name, tmp_path / "results", None, Comparison(), 1)
     assert output == tmp_path / "results/rendered/sample" and "Synthetic GPU" in read(output, "index.html")
 
 

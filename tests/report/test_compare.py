@@ -88,7 +88,7 @@ def blocks(small, large, **more):
 def texts(folder, changes):
     verdict = Verdict(examine(load_run(folder / "now")), changes)
     (folder / "figures.json").write_text('{"figures": []}')
-    page = render_page(verdict, folder, ROOT / "report").partition('id="comparison"')[2]
+    page = render_page(verdict, folder).partition('id="comparison"')[2]
     return terminal.summary(verdict, "page"), markdown.summary(verdict), page
 
 

@@ -27,7 +27,7 @@ def history_of(folder):
 
 
 def published(folder):
-    text = publish_history(history_of(folder), folder, ROOT / "report")
+    text = publish_history(history_of(folder), folder)
     steps = read_table(folder / "steps.parquet").to_pandas()
     return text, steps, json.loads((folder / "benchmark.json").read_text())
 

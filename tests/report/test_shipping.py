@@ -17,7 +17,7 @@ from kernelgrid.report.shipping import demand_sentence, dispatch_sentence
 from kernelgrid.spec import CaseSpec
 from kernelgrid.store import StoreError
 from kernelgrid.tuning.dispatcher import UNSEEN, dispatch_key
-from report.runs import MARKUP, ROOT, findings_of, script
+from report.runs import MARKUP, findings_of, script
 from report.synthetic import cell, write_run
 
 TIMES = {1: {16: 10, 32: 11, 64: 30}, 64: {16: 30, 32: 11, 64: 10}}
@@ -51,7 +51,7 @@ def test_unseen_sizes_test_the_dispatcher_and_the_page_says_so(tmp_path):
     (pick,) = found.dispatches["scale"].unseen
     assert (pick.tuning, pick.cost) == ("32", pytest.approx(0.2))
     (tmp_path / "figures.json").write_text('{"figures": []}')
-    page = render_page(Verdict(found), tmp_path, ROOT / "report")
+    page = render_page(Verdict(found), tmp_path)
     assert "tried 80 of 1,664 tunings on 2 cases" in page and "at worst over 1 unseen size" in page
     assert load_run(save_run(tmp_path, "kept")).searches == found.run.searches
     (tmp_path / "search.json").write_text("[{}]")

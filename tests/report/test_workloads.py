@@ -186,5 +186,5 @@ def test_cases_are_matched_by_their_work_and_not_by_their_labels(tmp_path, now, 
 def test_a_run_that_skipped_every_cell_fails(tmp_path, statuses, allowed, fails):
     cells = [cell(block=block, status=status) for block, status in enumerate(statuses)]
     verdict = Verdict(findings_of(tmp_path, cells, environment=CPU, launch=True), allow_unchecked=allowed)
-    reasons = terminal.reasons_to_fail(verdict, fail_on_regression=False)
+    reasons = terminal.reasons_to_fail(verdict)
     assert bool(reasons) == ("allow_unchecked" in reasons) == fails

@@ -11,7 +11,7 @@ from kernelgrid import schema
 from kernelgrid.paths import DAMAGED, SPARES
 from kernelgrid.planning.damage import set_aside
 from kernelgrid.spec import Plan
-from kernelgrid.store import DamagedFileError, StoreError, read_table, write_csv, write_table
+from kernelgrid.store import DamagedFileError, StoreError, read_table, write_table, write_with_csv
 
 # A measured product stays below the tensor cores' peak, and 8-bit types run at twice float16's rate.
 _FLOPS_MARGIN, _8_BIT_FLOPS_MARGIN = 1.5, 3.0
@@ -28,9 +28,8 @@ def aggregate(plan: Plan, results: Path, threads: int = 1) -> None:
     kernel_rows = cells.filter(pc.field("provider") == "kernel").drop_columns("samples_us")
     write_table(kernel_rows, results / "checks.parquet")
     write_table(ceilings, results / "ceilings.parquet")
-    for name, table in (("measurements", measurements), ("launch", launch)):
-        write_table(table, results / f"{name}.parquet")
-        write_csv(table, results / f"{name}.csv")
+    write_with_csv(measurements, results / "measurements.parquet")
+    write_with_csv(launch, results / "launch.parquet")
     shutil.rmtree(SPARES, ignore_errors=True)
 
 
@@ -67,17 +66,12 @@ def _measurements(cells: pa.Table, plan: Plan, ceilings: pa.Table) -> pa.Table:
         "bandwidth_gbps": pc.divide(moved, pc.multiply(on_device, 1e3)),
         "tflops": pc.divide(flops, pc.multiply(on_device, 1e6)),
     }
-    by_key = {each.cell.key: each for each in plan.cells}
+    by_key = {each.cell.key: each.columns() for each in plan.cells}
     planned = [by_key[key] for key in table["cell"].to_pylist()]
     limits = dict(zip(ceilings["name"].to_pylist(), ceilings["value"].to_pylist(), strict=True))
     judged = pa.table({name: table[name] for name in ("flags", "cache", "flops_dtype")} | rates)
-    added = rates | {
-        "experiment": pa.array([each.experiment for each in planned], pa.string()),
-        "calls": pa.array([each.calls for each in planned], pa.float64()),
-        "name": pa.array([each.case_name for each in planned], pa.string()),
-        "step": pa.array([each.step for each in planned], pa.string()),
-        "flags": pa.array([_flags(row, limits) for row in judged.to_pylist()], pa.string()),
-    }
+    added = rates | {name: pa.array([row[name] for row in planned], kind) for name, kind in schema.WORKLOAD}
+    added["flags"] = pa.array([_flags(row, limits) for row in judged.to_pylist()], pa.string())
     columns = [added[name] if name in added else table[name] for name in schema.MEASUREMENTS.names]
     return pa.table(columns, schema=schema.MEASUREMENTS)
 

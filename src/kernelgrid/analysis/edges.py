@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelgrid import schema
-from kernelgrid.analysis.reproduction import reproduce_command
+from kernelgrid.analysis.reproduction import evidence
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.paths import EDGE_LOGS
 from kernelgrid.planning.damage import drop_spare
@@ -31,13 +31,9 @@ def judge_probe(row: Row, edge: str, tolerances: Sequence[Tolerance] = ()) -> tu
 
 def _row(planned: PlannedCell, plan: Plan) -> Row:
     if not planned.path:
-        where = {"device": plan.environment.device, "gpu": plan.environment.gpu}
-        return planned.cell.columns() | where | {"status": planned.status, "reason": planned.reason}
+        return planned.columns()
     drop_spare(planned.path)  # or a forced rerun would get the old file back
     row = read_table(planned.path).to_pylist()[0]
     status, reason = judge_probe(row, planned.cell.case.edge, plan.tolerances)
     row |= {"status": status, "reason": reason}
-    if status in schema.FAILING:
-        row["log"] = f"{EDGE_LOGS}/{planned.cell.name}.log"
-        row["command"] = reproduce_command(planned, plan)
-    return row
+    return row | (evidence(planned, plan, EDGE_LOGS) if status in schema.FAILING else {})

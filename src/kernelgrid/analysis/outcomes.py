@@ -5,17 +5,15 @@ from pathlib import Path
 
 from kernelgrid import schema
 from kernelgrid.checking.verdicts import Row
-from kernelgrid.store import table_of, write_csv, write_table
+from kernelgrid.store import table_of, write_with_csv
 
 _ORDER = ("ok", "refused", "skipped", *schema.FAILING)
 
 
 def publish(rows: list[Row], parquet: Path) -> bool:
     """Writes and prints rows of `schema.FINDINGS`. Returns whether any of them fails."""
-    table, csv = table_of(rows, schema.FINDINGS), parquet.with_suffix(".csv")
-    write_table(table, parquet)
-    write_csv(table, csv)
-    print(summary(rows, csv))
+    write_with_csv(table_of(rows, schema.FINDINGS), parquet)
+    print(summary(rows, parquet.with_suffix(".csv")))
     return any(row["status"] in schema.FAILING for row in rows)
 
 

@@ -12,8 +12,9 @@ from kernelgrid.spec import Cell, Plan, PlannedCell
 from kernelgrid.store import StoreError, read_table
 
 
-def reproduce_command(planned: PlannedCell, plan: Plan) -> str:
-    """It spells out what it needs of the config, because the plan's file may be pruned before it is run."""
+def evidence(planned: PlannedCell, plan: Plan, logs: str) -> dict[str, str | None]:
+    """A failing row's `log` and `command`."""
+    # It spells out what it needs of the config, because the plan's file may be pruned before it is run.
     words = script_command("reproduce")
     for tolerance in plan.tolerances:
         if tolerance.kernel == planned.cell.case.kernel:
@@ -21,7 +22,7 @@ def reproduce_command(planned: PlannedCell, plan: Plan) -> str:
             words += ["--tolerance", json.dumps(given)]
     if plan.timeout_s != Plan.timeout_s:
         words += ["--timeout", f"{plan.timeout_s:g}"]
-    return shlex.join([*words, planned.path])
+    return {"log": f"{logs}/{planned.cell.name}.log", "command": shlex.join([*words, planned.path])}
 
 
 def script_command(name: str) -> list[str]:

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from kernelgrid import schema
-from kernelgrid.analysis.reproduction import reproduce_command
+from kernelgrid.analysis.reproduction import evidence
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.paths import LOGS
 from kernelgrid.spec import Plan, PlannedCell
@@ -14,24 +14,10 @@ _OF_THE_VERDICT = ("status", "reason", "precision", "fault", "error_map")
 
 def validate(plan: Plan, checks: pa.Table, commit: Row | None = None) -> pa.Table:
     stored = {row["cell"]: row for row in checks.to_pylist()}
-    environment = plan.environment
-    planned = {
-        "device": environment.device,
-        "gpu": environment.gpu,
-        "torch_version": environment.torch,
-        "triton_version": environment.triton,
-    }
-    rows = []
-    for each in plan.cells:
-        if each.path:
-            row = _judged(each, stored[each.cell.key], plan)
-        else:
-            row = each.cell.columns() | planned | {"status": each.status, "reason": each.reason}
-        rows.append(
-            row
-            | (commit or {})
-            | {"experiment": each.experiment, "calls": each.calls, "name": each.case_name, "step": each.step}
-        )
+    rows = [
+        each.columns() | (_judged(each, stored[each.cell.key], plan) if each.path else {}) | (commit or {})
+        for each in plan.cells
+    ]
     return table_of(rows, schema.VALIDATION)
 
 
@@ -42,10 +28,5 @@ def _judged(planned: PlannedCell, row: Row, plan: Plan) -> Row:
         name: (all if name == "bitwise_equal" else max)(check[name] for check in checks)
         for name, _ in (schema.ACCURACY if checks else [])
     }
-    evidence: Row = {"code": None}
-    if verdict.status in schema.FAILING:
-        evidence = {
-            "log": f"{LOGS}/{planned.cell.name}.log",
-            "command": reproduce_command(planned, plan),
-        }
-    return row | accuracy | evidence | {name: getattr(verdict, name) for name in _OF_THE_VERDICT}
+    leads = evidence(planned, plan, LOGS) if verdict.status in schema.FAILING else {"code": None}
+    return row | accuracy | leads | {name: getattr(verdict, name) for name in _OF_THE_VERDICT}

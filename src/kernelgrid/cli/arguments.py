@@ -1,39 +1,37 @@
-"""The config's keys `compare` and `ship` on a script's command line."""
+"""The config's keys `compare` and `ship` on a script's command line, as `add_argument` takes them."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from functools import partial
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kernelgrid.config.comparison import Comparison
 from kernelgrid.config.tuning import ShipSettings
 
 
-def add_comparison(parser: argparse.ArgumentParser) -> None:
-    words = "a stored run or a folder to compare with; or the config's `compare` key as JSON"
-    parser.add_argument("--compare", type=_comparison, default=Comparison(), metavar="RUN", help=words)
-
-
-def add_ship(parser: argparse.ArgumentParser) -> None:
-    words = """the config's `ship` key as JSON, such as '{"tunings": 4, "same_bits": true}'"""
-    parser.add_argument("--ship", type=_ship, default=ShipSettings(), metavar="JSON", help=words)
-
-
-def _comparison(text: str) -> Comparison:
-    with _as_usage_error():
-        return Comparison.model_validate_json(text) if text.startswith("{") else Comparison(baseline=text)
-
-
-def _ship(text: str) -> ShipSettings:
-    with _as_usage_error():
-        return ShipSettings.model_validate_json(text)
-
-
-@contextmanager
-def _as_usage_error() -> Iterator[None]:
+def _read(model: type[BaseModel], text: str) -> BaseModel:
     try:
-        yield
+        return model.model_validate_json(text if text.startswith("{") else json.dumps(text))
     except ValidationError as error:
         problem = error.errors()[0]
         raise argparse.ArgumentTypeError(" ".join([*map(str, problem["loc"]), problem["msg"]])) from error
+
+
+def _option(name: str, model: type[BaseModel], metavar: str, words: str) -> tuple[str, dict[str, Any]]:
+    return name, {"type": partial(_read, model), "default": model(), "metavar": metavar, "help": words}
+
+
+COMPARE = _option(
+    "--compare",
+    Comparison,
+    "RUN",
+    "a stored run or a folder to compare with; or the config's `compare` key as JSON",
+)
+SHIP = _option(
+    "--ship",
+    ShipSettings,
+    "JSON",
+    """the config's `ship` key as JSON, such as '{"tunings": 4, "same_bits": true}'""",
+)

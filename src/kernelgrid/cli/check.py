@@ -10,7 +10,8 @@ import sys
 from typing import Any, TextIO
 
 from kernelgrid import spelling
-from kernelgrid.prerequisites import MissingPrerequisite, check_versions
+from kernelgrid.prerequisites import check_versions
+from kernelgrid.user_errors import UserError
 
 # The config's keys, as this command spells them.
 _FLAGS = {"shapes": "--shape", "dims": "--dim", "dtypes": "--dtype", "blocks": "--block"}
@@ -50,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kernelgrid.config.errors import ConfigError
     from kernelgrid.tools.single_check import check_file, check_solution, summary
 
     output = _stdout_for_us_alone() if arguments.json else sys.stdout
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             result = check_solution(arguments.file, arguments.solution, settings, shrink, arguments.eval)
         else:
             result = check_file(arguments.file, settings, shrink)
-    except (ConfigError, MissingPrerequisite) as error:
+    except UserError as error:
         location = [each for each in getattr(error, "location", ()) if isinstance(each, str)]
         key = next((each for each in location if each != "experiments"), "")
         print(f"Error: {_FLAGS.get(key, f'--{key}') + ': ' if key else ''}{error}", file=sys.stderr)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kernelgrid.spec import Plan, Tolerance
+from kernelgrid.user_errors import UserError
 
 
 def tolerance(text: str) -> Tolerance:
@@ -34,7 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
     from kernelgrid.analysis.reproduction import locate, stored_cells
     from kernelgrid.runner.client import WorkerError
     from kernelgrid.runner.libraries import import_libraries
-    from kernelgrid.store import StoreError
 
     try:
         file, study = locate(arguments.cell, arguments.study)
@@ -46,6 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
 
         plan = Plan(cell.environment, (), tolerances=tuple(arguments.tolerance), timeout_s=arguments.timeout)
         return int(rerun(plan, earlier, cell, arguments.shrink, save, arguments.debug))
-    except (StoreError, WorkerError, OSError) as error:
+    except (UserError, WorkerError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

@@ -4,21 +4,22 @@ import difflib
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
-from kernelgrid.config.fields import Text
+from kernelgrid.config.fields import STRICT, Text
+from kernelgrid.user_errors import UserError
 
 SHELVES = ("saved", "reference")  # the folders below results/ whose runs can be named
 
 
-class RunNotFoundError(ValueError):
+class RunNotFoundError(UserError, ValueError):
     """No stored run answers to a name; the message lists those that exist."""
 
 
 class Comparison(BaseModel):
     """A case has changed when its time moved by more than the threshold and the noise."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = STRICT
 
     baseline: Text | None = None  # a saved run, a run under results/reference/, or a folder
     threshold: float = 0.03  # a share of the baseline's time

@@ -11,6 +11,7 @@ from kernelgrid import spelling
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.spec import label
 
+EVALUATION_ERRORS = (InvalidExpression, ArithmeticError, LookupError, TypeError, ValueError, RecursionError)
 _MOST_CHARACTERS, _MOST_BITS, _MOST_REMEMBERED = 2000, 256, 100_000
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
@@ -81,14 +82,7 @@ class Condition:
             result = self._evaluator.eval(text, tree)
             if result not in (True, False):
                 raise TypeError(f"it gives {result!r}, not true or false")
-        except (
-            InvalidExpression,
-            ArithmeticError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RecursionError,
-        ) as error:
+        except EVALUATION_ERRORS as error:
             values = " ".join(f"{name}={label(value)}" for name, value in self._evaluator.names.items())
             raise _refusal(f"cannot evaluate {text!r}{f' at {values}' if values else ''}: {error}") from error
         return bool(result)

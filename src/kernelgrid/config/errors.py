@@ -1,9 +1,11 @@
 """Mistakes in a study, in words for the person who wrote it."""
 
+from kernelgrid.user_errors import UserError
+
 Location = tuple[str | int, ...]
 
 
-class ConfigError(Exception):
+class ConfigError(UserError):
     """The study cannot be planned. `location` leads to the entry at fault, where there is one."""
 
     def __init__(self, message: str, location: Location = ()) -> None:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, WrapValidator
 
 from kernelgrid import spelling
 from kernelgrid.config.fields import STRICT, Keyword, OrEmpty, Text, Texts, Truth
@@ -87,13 +87,18 @@ def _size(value: Any) -> int:
     return size
 
 
-def _size_list(value: Any) -> list[Any]:
+class _Range(list[int]):
+    """The sizes that stand for a range."""
+
+
+def _size_list(value: Any, validate: Callable[[list[Any]], list[int]]) -> list[int]:
     if sizes := range_sizes(value):
-        return sizes
+        return _Range(sizes)
     if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value.strip()):
         one, several = value.replace(",", ""), value.replace(",", ", ")
         raise ValueError(f"{value} may be one size or several; write {one} or [{several}]")
-    return spelling.words(value[1:-1] if isinstance(value, str) and spelling.is_sequence(value) else value)
+    in_parentheses = isinstance(value, str) and spelling.is_sequence(value)
+    return validate(spelling.words(value[1:-1] if in_parentheses else value))
 
 
 def _dtype_list(value: Any) -> list[Any]:
@@ -104,7 +109,7 @@ T = TypeVar("T")
 Axis = Annotated[list[T], Field(min_length=1)]
 WordAxis = Annotated[Axis[T], BeforeValidator(spelling.words)]
 Dtypes = tuple[tuple[str, str], ...]  # as spelling.dtypes gives them
-SizeAxis = Annotated[Axis[Annotated[int, PlainValidator(_size)]], BeforeValidator(_size_list)]
+SizeAxis = Annotated[Axis[Annotated[int, PlainValidator(_size)]], WrapValidator(_size_list)]
 
 
 class Experiment(BaseModel):
@@ -132,16 +137,7 @@ class Experiment(BaseModel):
     backward: WordAxis[Truth] = [False]
     search: Truth = True  # whether `snakemake tune` may put a search's finalists in place of the whole grid
     dispatcher: Text = ""  # a file from `snakemake export`, which then gives each case its tuning
-    _has_range: bool = PrivateAttr(False)
 
     @property
     def has_range(self) -> bool:
-        return self._has_range
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _note_ranges(cls, written: Any, validate: Any) -> Self:
-        experiment = validate(written)
-        if isinstance(written, Mapping) and experiment.dims:
-            experiment._has_range = any(map(range_sizes, written["dims"].values()))
-        return experiment
+        return any(isinstance(axis, _Range) for axis in self.dims.values())

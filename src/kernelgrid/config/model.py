@@ -148,23 +148,18 @@ def _misplaced(location: Location) -> str:
     key = location[-1]
     if any(str(key) in (f"{name}s", name.removesuffix("s")) for name in _keys_at(location[:-1])):
         return ""  # `dtype` in an experiment is a misspelt `dtypes`, though a tolerance has that key
-    homes = [name for name in Config.model_fields if key in _section_keys(name)]
+    homes = [name for name in Config.model_fields if key in _keys_at((name,))]
     if homes:
         return f"the key {key!r} belongs under `{homes[-1]}`"
     return f"the key {key!r} belongs at the top level" if key in Config.model_fields else ""
 
 
-def _section_keys(name: str) -> set[str]:
-    model = _model_in(Config.model_fields[name].annotation)
-    return set(model.model_fields) if model else set()
-
-
 def _keys_at(location: Location) -> list[str]:
-    model: type[BaseModel] = Config
+    model: type[BaseModel] | None = Config
     for step in location:
-        if isinstance(step, str) and step in model.model_fields:
-            model = _model_in(model.model_fields[step].annotation) or model
-    return list(model.model_fields)
+        if model and isinstance(step, str):
+            model = _model_in(model.model_fields[step].annotation)
+    return list(model.model_fields) if model else []
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:

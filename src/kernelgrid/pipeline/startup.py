@@ -11,7 +11,6 @@ from kernelgrid.atomic import has_room
 from kernelgrid.compat import snakemake_scheduler as scheduling
 from kernelgrid.compat import snakemake_workflow as snakemake
 from kernelgrid.config.document import as_typed
-from kernelgrid.config.errors import ConfigError
 from kernelgrid.paths import CELLS, RESULTS
 from kernelgrid.pipeline import searching
 from kernelgrid.pipeline.progress import ProgressFilter
@@ -23,7 +22,8 @@ from kernelgrid.planning.prune import prune
 from kernelgrid.planning.remembered import remember_config
 from kernelgrid.planning.stamps import drop_stamps
 from kernelgrid.planning.study import Study, load_study, plan_study, plan_unsaved, save_study
-from kernelgrid.prerequisites import MissingPrerequisite, check_build_tools, check_versions
+from kernelgrid.prerequisites import check_build_tools, check_versions
+from kernelgrid.user_errors import UserError, exit_on_error
 
 # Cluster jobs parse the Snakefile again, on other hardware and maybe after the user's next edit.
 # They get the submitter's plan through this config key, which Snakemake passes on to them.
@@ -34,26 +34,23 @@ _MANY_JOBS, _MOST_SPARE_CORES = 30, 15
 _SERVED_IN_TURN = frozenset({"measure", "ceilings", "launch"})
 
 
+@exit_on_error()
 def open_study(workflow: Any, home: Path) -> Study:
     """The study of the working directory. Ends the process with one message if it cannot be planned."""
-    overrides = snakemake.given_config(workflow)[0]
-    if _HANDOVER in overrides:
-        study = load_study(overrides[_HANDOVER])
+    if handed_over := snakemake.given_config(workflow)[0].get(_HANDOVER):
+        study = load_study(handed_over)
     else:
-        try:
-            for note in [] if snakemake.uses_conda(workflow) else check_versions():
-                logger.warning(f"Note: {note}")
-            request = _request(workflow, home)
-            # Snakemake can start no job on a full disk, so this cannot wait for the rule.
-            if "prune" in sys.argv and _disk_is_full() and "prune" in snakemake.command_line_targets():
-                print(prune(plan_unsaved(*request), dry_run=snakemake.is_dry_run(workflow)), flush=True)
-                if snakemake.command_line_targets() == {"prune"}:
-                    os._exit(0)  # Snakemake would fail to write its log.
-            tuning = "tune" in sys.argv and "tune" in snakemake.command_line_targets()
-            study = plan_study(*request, logger.warning, tuning)
-            snakemake.hand_to_jobs(workflow, _HANDOVER, save_study(study))
-        except (ConfigError, MissingPrerequisite) as error:
-            sys.exit(f"Error: {error}")
+        for note in [] if snakemake.uses_conda(workflow) else check_versions():
+            logger.warning(f"Note: {note}")
+        request = _request(workflow, home)
+        # Snakemake can start no job on a full disk, so this cannot wait for the rule.
+        if "prune" in sys.argv and _disk_is_full() and "prune" in snakemake.command_line_targets():
+            print(prune(plan_unsaved(*request), dry_run=snakemake.is_dry_run(workflow)), flush=True)
+            if snakemake.command_line_targets() == {"prune"}:
+                os._exit(0)  # Snakemake would fail to write its log.
+        tuning = "tune" in sys.argv and "tune" in snakemake.command_line_targets()
+        study = plan_study(*request, logger.warning, tuning)
+        snakemake.hand_to_jobs(workflow, _HANDOVER, save_study(study))
     # Here and not in a profile, where any --resources would drop it and let timings overlap.
     snakemake.limit_resource(workflow, "gpu", study.gpus)
     snakemake.limit_resource(workflow, "turn", 1)
@@ -67,17 +64,15 @@ def open_study(workflow: Any, home: Path) -> Study:
     return study
 
 
+@exit_on_error()
 def after_searches(workflow: Any, before: Study, home: Path) -> Study:
     """Plans again, now with the finalists, and prepares for their jobs as `start_run` does."""
-    try:
-        study = plan_study(*_request(workflow, home), lambda _: None, tuning=True)
-        if study.searches != before.searches:
-            raise ConfigError("a kernel or the config changed during the search; run `tune` again")
-        snakemake.hand_to_jobs(workflow, _HANDOVER, save_study(study))
-        for line in searching.summary(study):
-            logger.info(line)
-    except ConfigError as error:
-        sys.exit(f"Error: {error}")
+    study = plan_study(*_request(workflow, home), lambda _: None, tuning=True)
+    if study.searches != before.searches:
+        raise UserError("a kernel or the config changed during the search; run `tune` again")
+    snakemake.hand_to_jobs(workflow, _HANDOVER, save_study(study))
+    for line in searching.summary(study):
+        logger.info(line)
     keep_cases_together(study)
     forced = snakemake.is_forced(workflow, "measure", ())
     missing = [path for path in study.outputs if forced or not Path(path).exists()]
@@ -145,15 +140,13 @@ def _disk_is_full() -> bool:
     return not all(has_room(folder) for folder in (".", RESULTS) if Path(folder).is_dir())
 
 
+@exit_on_error()
 def _require_this_host(study: Study, software: Software) -> None:
     """Otherwise every cell would be stored as the kernel's error."""
     if problem := absent_gpu(study.config, software):
-        sys.exit(f"Error: {problem}")
+        raise UserError(problem)
     if study.plan.environment.device != "cpu" and not software.conda:
-        try:
-            check_build_tools()
-        except MissingPrerequisite as error:
-            sys.exit(f"Error: {error}")
+        check_build_tools()
 
 
 def _use_spare_cores(workflow: Any, study: Study, rules: list[str]) -> None:

@@ -1,6 +1,5 @@
 """The rules' input functions: what each target waits for, and what must run again."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +9,14 @@ from typing import Any
 from snakemake.logging import logger
 
 from kernelgrid.compat import snakemake_workflow as snakemake
-from kernelgrid.config.comparison import RunNotFoundError, find_run
-from kernelgrid.config.errors import ConfigError
+from kernelgrid.config.comparison import find_run
 from kernelgrid.paths import PROFILES, RESULTS, SEARCHES
 from kernelgrid.planning.damage import failed_files, is_truncated
-from kernelgrid.planning.probe_study import probe_study
 from kernelgrid.planning.profiled import chosen_files, stored_tables
 from kernelgrid.planning.prune import prune
 from kernelgrid.planning.stamps import stale_stages
 from kernelgrid.planning.study import Study
+from kernelgrid.user_errors import exit_on_error
 
 # Named together, these wait for all the work and then run in this order.
 _IN_TURN = ("save", "history", "export", "render", "profile", "edges", "retry", "tune", "all", "prune")
@@ -61,7 +59,7 @@ class Inputs:
     @cached_property
     def probe_study(self) -> Study:
         """Planned only when `edges` is asked for."""
-        return probe_study(self.study)
+        return self.study.of_probes()
 
     def cells(self, wildcards: Any) -> list[str]:
         """Every derived file descends from these, so the stale ones are marked here."""
@@ -111,10 +109,8 @@ class Inputs:
         """The folder of the stored run in `run`, unless that is the name to save this one under."""
         if not (name := self.study.config.run) or self.names("save"):
             return RESULTS
-        try:
+        with exit_on_error("Error: run"):
             return str(find_run(name, Path(RESULTS)))
-        except RunNotFoundError as error:
-            sys.exit(f"Error: run: {error}")
 
     def for_export(self, wildcards: Any) -> list[str]:
         snakemake.force(self.workflow, rules=["export"])
@@ -131,7 +127,5 @@ class Inputs:
 
     @cached_property
     def _would_prune(self) -> str:
-        try:
+        with exit_on_error():
             return prune(self.study.plan, dry_run=True)
-        except ConfigError as error:
-            sys.exit(f"Error: {error}")

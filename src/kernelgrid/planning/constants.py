@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from simpleeval import EvalWithCompoundTypes, InvalidExpression
+from simpleeval import EvalWithCompoundTypes
 
+from kernelgrid.config.condition import EVALUATION_ERRORS
 from kernelgrid.paths import LIBRARY
 
 _FUNCTIONS = {"float": float, "int": int}
@@ -116,18 +117,10 @@ class Constants:
         functions = dict(_FUNCTIONS)
         evaluator = EvalWithCompoundTypes(functions=functions, names=lambda node: self._value(node.id, index))
         try:
-            return evaluator.eval(ast.unparse(expression), _plainer(expression))
-        except (
-            InvalidExpression,
-            ArithmeticError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RecursionError,
-        ) as error:
-            raise NotConstant(
-                f"line {self._statements[index].lineno} of {self._path.name} needs running"
-            ) from error
+            return evaluator.eval(ast.unparse(expression), _Plainer().visit(copy.deepcopy(expression)))
+        except EVALUATION_ERRORS as error:
+            line = self._statements[index].lineno
+            raise NotConstant(f"line {line} of {self._path.name} needs running") from error
 
 
 def _assigned(statement: ast.stmt, name: str) -> ast.expr | None:
@@ -166,7 +159,3 @@ class _Plainer(ast.NodeTransformer):
         return ast.Dict(
             [None, *keys], [ast.Call(node.func, node.args, []), *(each.value for each in node.keywords)]
         )
-
-
-def _plainer(expression: ast.expr) -> Any:
-    return _Plainer().visit(copy.deepcopy(expression))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from kernelgrid.paths import DAMAGED, RESULTS, SPARES
 from kernelgrid.spec import Plan
@@ -44,19 +45,21 @@ def drop_spares(but_for: Iterable[str] = ()) -> None:
 
 def failed_files(plan: Plan) -> list[str]:
     """The plan's cells and tasks that the latest tables call failing."""
-    cells = {row["cell"] for row in _failing_rows("validation.parquet")}
+    from kernelgrid.schema import FAILING  # as in `latest_rows`
+
+    cells = {row["cell"] for row in latest_rows("validation", "cell", "status") if row["status"] in FAILING}
     files = [each.path for each in plan.cells if each.path and each.cell.key in cells]
-    if _failing_rows("launch.parquet"):
+    if any(row["status"] in FAILING for row in latest_rows("launch", "status")):
         files += [task.path for task in plan.tasks if task.name == "launch"]
     return files
 
 
-def _failing_rows(table: str) -> list[dict[str, str]]:
-    # Imported here because every run loads this module, and only a retry can afford pyarrow.
-    from kernelgrid.schema import FAILING
+def latest_rows(table: str, *columns: str) -> list[dict[str, Any]]:
+    """Of one of the latest run's tables; none if it is missing or damaged."""
+    # Imported here because every run loads this module, and only a retry or a profile can afford pyarrow.
     from kernelgrid.store import StoreError, read_table
 
     try:
-        return [row for row in read_table(Path(RESULTS, table)).to_pylist() if row["status"] in FAILING]
-    except StoreError:  # This run makes the table again, and the next retry reads it.
+        return read_table(Path(RESULTS, f"{table}.parquet")).select(columns).to_pylist()
+    except StoreError:  # This run makes the table again, and the next one reads it.
         return []

@@ -5,20 +5,20 @@ import sys
 from pathlib import Path
 
 from kernelgrid.config.errors import ConfigError
-from kernelgrid.paths import CELLS, PROFILES, RESULTS
+from kernelgrid.paths import CELLS, PROFILES
+from kernelgrid.planning.damage import latest_rows
 from kernelgrid.planning.study import Study
 from kernelgrid.planning.subset import choose, selectors_in
 from kernelgrid.spec import Cell, Plan
+from kernelgrid.user_errors import exit_on_error
 
 
 def chosen_files(study: Study, suffix: str, needs_gpu: bool = False) -> list[str]:
     """A rule's file for each chosen cell. Ends the process with one message if there is none."""
     if needs_gpu and study.plan.environment.device == "cpu":
         sys.exit("Error: Nsight Compute needs an NVIDIA GPU, and this run is on the CPU. Try rule `profile`.")
-    try:
+    with exit_on_error("Error: profile"):
         cells = choose_cells(study.plan, study.config.profile, _ranks())
-    except ConfigError as error:
-        sys.exit(f"Error: profile: {error}")
     return [f"{PROFILES}/{cell.name}{suffix}" for cell in cells]
 
 
@@ -48,21 +48,11 @@ def choose_cells(plan: Plan, entries: list[str], ranks: dict[str, float]) -> lis
 
 def _ranks() -> dict[str, float]:
     """From the latest tables, by cell: the kernel's time on a GPU, or infinity if it is not right."""
-    # Imported here because every run loads this module, and only profiling can afford pyarrow.
-    from kernelgrid.store import StoreError, read_table
-
-    try:
-        times = read_table(Path(RESULTS, "measurements.parquet")).select(
-            ["cell", "provider", "timer", "time_us"]
-        )
-        verdicts = read_table(Path(RESULTS, "validation.parquet")).select(["cell", "status"])
-    except StoreError:
-        return {}
-    timed = (
-        row for row in times.to_pylist() if row["provider"] == "kernel" and row["timer"] != "interpreter"
-    )
+    times = latest_rows("measurements", "cell", "provider", "timer", "time_us")
+    timed = (row for row in times if row["provider"] == "kernel" and row["timer"] != "interpreter")
     ranks = {row["cell"]: row["time_us"] for row in timed if row["time_us"]}
-    return ranks | {row["cell"]: math.inf for row in verdicts.to_pylist() if row["status"] != "ok"}
+    verdicts = latest_rows("validation", "cell", "status")
+    return ranks | {row["cell"]: math.inf for row in verdicts if row["status"] != "ok"}
 
 
 def stored_tables(study: Study) -> list[str]:

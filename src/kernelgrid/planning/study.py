@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kernelgrid.atomic import replacing
 from kernelgrid.config.document import describe, read_documents
@@ -19,8 +19,9 @@ from kernelgrid.planning.damage import is_truncated
 from kernelgrid.planning.digests import stage_digests
 from kernelgrid.planning.environment import Software, choose_environment, visible_gpus
 from kernelgrid.planning.planner import make_plan
+from kernelgrid.planning.probes import plan_probes
 from kernelgrid.planning.revisions import with_revisions
-from kernelgrid.planning.subset import chosen_searches, narrow, result_files
+from kernelgrid.planning.subset import chosen_cells, chosen_searches, narrow, result_files
 from kernelgrid.spec import Plan, to_json
 
 
@@ -57,6 +58,12 @@ class Study:
     def priority(self, cell_name: str) -> int:
         return self._priorities.get(cell_name, 0)
 
+    def of_probes(self) -> Self:
+        """What `snakemake edges` runs: the probes in place of the cells."""
+        cells = chosen_cells(self.plan, self.config.only)
+        plan = plan_probes(self.plan, cells, self.config.interpreter_max_elements)
+        return replace(self, plan_path=keep(to_json(plan), "json"), outputs=result_files(plan))
+
 
 def plan_study(
     files: Sequence[Path],
@@ -72,12 +79,11 @@ def plan_study(
         config = parse_config(document)
         whole, count = _whole_plan(config, software, workflow, warn, tuning)
         plan, outputs = narrow(whole, config.only, Path.cwd())
-    if damaged := list(filter(is_truncated, result_files(whole))):
-        unwanted = set(damaged).difference(outputs)
+    damaged = list(filter(is_truncated, result_files(whole)))
+    if unwanted := set(damaged).difference(outputs):
         cells = tuple(each for each in plan.cells if each.path not in unwanted)
-        plan = replace(
-            plan, cells=cells, tasks=tuple(each for each in plan.tasks if each.path not in unwanted)
-        )
+        tasks = tuple(each for each in plan.tasks if each.path not in unwanted)
+        plan = replace(plan, cells=cells, tasks=tasks)
     for path in damaged:
         warn(f"{path} is truncated or damaged: it goes to {DAMAGED}/, and is measured again.")
     for problem in dict.fromkeys(each.reason for each in plan.cells if each.status == "error"):

@@ -27,14 +27,13 @@ _CHANGE = Column("Change", "moved", formats.change, tone="tone")
 _NOTE = Column("Also changed", "note")
 
 
-def publish_history(history: History, output: Path, templates: Path) -> str:
+def publish_history(history: History, output: Path) -> str:
     """Writes index.html, steps.parquet and benchmark.json, and returns the text for a terminal."""
     last, events, notices = latest(history), _events(history), _notices(history)
     unconfirmed = _unconfirmed(history, last)
     found = formats.count(len(history.steps), "lasting step") if len(history.steps) else "No lasting step"
     headline = f"{found} in {formats.count(len(history.runs), 'run')}"
     page = fill_template(
-        templates,
         "sections/history.html.j2",
         headline=headline,
         notices=notices,

@@ -15,6 +15,7 @@ from kernelgrid.analysis.diagnosis import FAR
 from kernelgrid.analysis.findings import Score
 from kernelgrid.analysis.ranking import LEVEL
 from kernelgrid.analysis.tunings import MARGIN, compared_variants, config_source
+from kernelgrid.paths import TEMPLATES
 from kernelgrid.report import formats, tables
 from kernelgrid.report.case_labels import case_labels
 from kernelgrid.report.change_tables import change_tables
@@ -51,11 +52,10 @@ class Section:
     content: dict[str, Any]
 
 
-def render_page(verdict: Verdict, figures: Path, templates: Path) -> str:
+def render_page(verdict: Verdict, figures: Path) -> str:
     images = [_image(figure, figures) for figure in read_figures(figures)]
     failures = verdict.run.failures
     return fill_template(
-        templates,
         "page.html.j2",
         verdict=verdict,
         # The first of each kernel before the second of any.
@@ -70,17 +70,11 @@ def render_page(verdict: Verdict, figures: Path, templates: Path) -> str:
     )
 
 
-def fill_template(templates: Path, name: str, **content: Any) -> str:
-    script = (templates / "page.js").read_text(encoding="utf-8")
+def fill_template(name: str, **content: Any) -> str:
+    style, script = ((TEMPLATES / file).read_text(encoding="utf-8") for file in ("page.css", "page.js"))
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return (
-        _environment(templates)
-        .get_template(name)
-        .render(
-            content,
-            style=(templates / "page.css").read_text(encoding="utf-8"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+        _environment().get_template(name).render(content, style=style, script=script, script_hash=script_hash)
     )
 
 
@@ -167,9 +161,9 @@ def _leading(images: list[Image], failing: bool) -> list[Image]:
     return [images[topics.index(topic)] for topic in wanted if topic in topics][:3]
 
 
-def _environment(templates: Path) -> jinja2.Environment:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(templates),
+        loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,5 +1,6 @@
 """From a results folder to the page and the three text files beside it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from kernelgrid.analysis.changes import compare_runs
@@ -19,25 +20,22 @@ from kernelgrid.store import StoreError
 
 def judge(findings: Findings, comparison: Comparison, shelf: Path, stored_in: str = "") -> Verdict:
     """A baseline that cannot be read costs the comparison, not the report. `shelf` holds the named runs."""
+    verdict = Verdict(findings, stored_in=stored_in, fail_on_regression=comparison.fail_on_regression)
     if not comparison.baseline:
-        return Verdict(findings, stored_in=stored_in)
+        return verdict
     try:
         baseline = load_run(find_run(comparison.baseline, shelf))
     except (RunNotFoundError, StoreError) as error:
-        return Verdict(findings, comparison_problem=str(error), stored_in=stored_in)
-    return Verdict(
-        findings, compare_runs(baseline, findings.run, comparison, findings.ship), stored_in=stored_in
-    )
+        return replace(verdict, comparison_problem=str(error))
+    return replace(verdict, changes=compare_runs(baseline, findings.run, comparison, findings.ship))
 
 
-def publish(
-    verdict: Verdict, *, figures: Path, templates: Path, page: Path, summaries: Path, fail_on_regression: bool
-) -> None:
+def publish(verdict: Verdict, *, figures: Path, page: Path, summaries: Path) -> None:
     files = {
-        page: render_page(verdict, figures, templates),
+        page: render_page(verdict, figures),
         summaries / "summary.txt": terminal.summary(verdict, page),
         summaries / "summary.md": markdown.summary(verdict),
-        summaries / "failed.txt": terminal.reasons_to_fail(verdict, fail_on_regression),
+        summaries / "failed.txt": terminal.reasons_to_fail(verdict),
     }
     for path, text in files.items():
         write_text(path, text)
@@ -48,7 +46,6 @@ def render_stored(
     shelf: Path,
     output: Path | None,
     comparison: Comparison,
-    templates: Path,
     processes: int,
     ship: ShipSettings | None = None,
 ) -> Path:
@@ -57,14 +54,8 @@ def render_stored(
     output = output or shelf / "rendered" / safe_name(source.resolve().name)
     findings = examine(load_run(source), ship)
     update_figures(findings, output / "figures", processes)
-    publish(
-        judge(findings, comparison, shelf, stored_in=str(source)),
-        figures=output / "figures",
-        templates=templates,
-        page=output / "index.html",
-        summaries=output,
-        fail_on_regression=comparison.fail_on_regression,
-    )
+    verdict = judge(findings, comparison, shelf, stored_in=str(source))
+    publish(verdict, figures=output / "figures", page=output / "index.html", summaries=output)
     return output
 
 

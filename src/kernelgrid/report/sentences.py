@@ -40,6 +40,7 @@ class Verdict:
     stored_in: str = ""  # the folder of a run that was rendered, not measured
     profiles: tuple[Profile, ...] = ()
     allow_unchecked: bool = False
+    fail_on_regression: bool = False
 
     @property
     def run(self) -> Run:

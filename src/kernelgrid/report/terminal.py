@@ -53,7 +53,7 @@ def _skips(validation: pd.DataFrame) -> list[str]:
     return [f"  {formats.count(len(own), 'cell')}: {formats.reason(own.iloc[0])}" for own in causes[:-4:-1]]
 
 
-def reasons_to_fail(verdict: Verdict, fail_on_regression: bool) -> str:
+def reasons_to_fail(verdict: Verdict) -> str:
     """One line for each thing that fails the run; empty if it passes."""
     lines = [
         f"{cell.status}: {cell_name(cell)}: {formats.reason(cell.reason)}"
@@ -61,9 +61,9 @@ def reasons_to_fail(verdict: Verdict, fail_on_regression: bool) -> str:
     ]
     if verdict.unchecked_problem:
         lines.append(f"no cell was checked: {verdict.unchecked_problem}")
-    if fail_on_regression and verdict.changes:
+    if verdict.fail_on_regression and verdict.changes:
         lines += _cases(verdict.changes.regressions)
-    if fail_on_regression and verdict.comparison_problem:
+    if verdict.fail_on_regression and verdict.comparison_problem:
         lines.append(f"no comparison: {verdict.comparison_problem}")
     return plain_text(lines)
 

@@ -10,6 +10,7 @@ from kernelgrid.runner.child import Child
 from kernelgrid.runner.messages import Refused, Request, Returned
 from kernelgrid.spec import Cell
 from kernelgrid.tools.profiling.marked import launch_marked
+from kernelgrid.user_errors import UserError
 
 _SECTIONS = (
     "SpeedOfLight",
@@ -32,7 +33,7 @@ _REPLAYS_S = 300
 _PAGES = {".ncu.csv": ("--page", "raw", "--csv"), ".ncu.txt": ("--page", "details")}
 
 
-class NsightError(Exception):
+class NsightError(UserError):
     """There are no counters; the message says why."""
 
 

@@ -10,6 +10,7 @@ from kernelgrid.runner.child import WRAPPER_PATIENCE_S, Child
 from kernelgrid.runner.messages import Answer, Refused, Request
 from kernelgrid.spec import Cell, Environment
 from kernelgrid.tools.sanitizer.inside import run_bare
+from kernelgrid.user_errors import UserError
 
 _NAME = "compute-sanitizer"
 _FOUND_ERRORS = 86
@@ -18,7 +19,7 @@ _SLOWDOWN = 5
 _REMARK = re.compile(r"^=========\s+(\S.*)$", re.MULTILINE)
 
 
-class SanitizerError(Exception):
+class SanitizerError(UserError):
     """Nothing could be checked; the message says why."""
 
 
