@@ -11,7 +11,7 @@ class UserError(Exception):
 
 @contextmanager
 def exit_on_error(prefix: str = "Error", *also: type[Exception]) -> Iterator[None]:
-    expected = (UserError, *also)
+    expected: tuple[type[Exception], ...] = (UserError, *also)
     try:
         yield
     except expected as error:

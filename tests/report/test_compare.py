@@ -135,7 +135,7 @@ def test_every_summary_begins_with_the_kernels_and_names_a_slowed_tuning(tmp_pat
     before = [cell("able"), *blocks(11, 10), cell("zinc"), cell("zinc", (2,))]
     now = [cell("able"), *blocks(22, 10), cell("zinc", time_us=12.1), cell("zinc", (2,))]
     changes = compared(tmp_path, before, now)
-    assert [(each.kernel, round(each.ratio, 6)) for each in changes.kernels] == [
+    assert [(kernel, round(each.ratio, 6)) for kernel, each in changes.kernels] == [
         ("zinc", 1.1),
         ("able", 1),
         ("scale", 1),

@@ -105,7 +105,7 @@ def test_cases_that_differ_in_an_option_all_name_it(tmp_path):
     cells = [cell(options=options, **usual) for options in ({"density": 0.5}, {}, {"density": 0.125})]
     found = findings_of(tmp_path, cells)
     names = [f"1024 float16 density={density}" for density in (0.125, 0.25, 0.5)]
-    for table in (sweep_table(found, "e"), case_table(found, "scale")):
+    for table in (sweep_table(found, "e"), case_table(found.kernels["scale"])):
         assert [row[0].text for row in table.rows] == names
     assert [each.options["rows"] for each in charts_of(found) if each.drawing == "heatmap"] == [names]
 

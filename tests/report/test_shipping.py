@@ -115,8 +115,8 @@ def test_the_tables_group_tunings_by_their_bits(tmp_path):
         place = [each.title for each in table.columns].index(title)
         return "".join(row[place].text for row in table.rows)
 
-    assert column(tables.cell_table(found, "scale"), "Bit group") == "111121"
-    assert column(tables.tuning_table(found, "scale"), "Bit group, in every case") == "211"
+    assert column(tables.cell_table(found.kernels["scale"]), "Bit group") == "111121"
+    assert column(tables.tuning_table(found.kernels["scale"]), "Bit group, in every case") == "211"
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_a_tuning_tried_in_few_cases_is_not_the_single_one(tmp_path):
 def test_tunings_are_compared_on_the_cases_they_share_and_the_table_agrees(tmp_path):
     found = findings_of(tmp_path, table([{512: 10, 1024: 10.2}] * 8 + [{128: 10, 1024: 15}]))
     assert (found.advice["scale"].single.tuning, found.advice["scale"].single.cases) == ("512", 8)
-    assert [[entry.text for entry in row[:3]] for row in tuning_table(found, "scale").rows] == [
+    assert [[entry.text for entry in row[:3]] for row in tuning_table(found.kernels["scale"]).rows] == [
         ["512", "best single", "0.0%"],
         ["1024", "", "+2.0%"],
         ["128", "too few cases to compare", "–"],

@@ -48,7 +48,7 @@ def compared(folder, before, now):
 
 
 def test_each_case_has_a_winner_and_the_ratio_between_its_variants(tmp_path):
-    rows = rows_of(provider_tables(findings_of(tmp_path, two_variants()), "scale")[0])
+    rows = rows_of(provider_tables(findings_of(tmp_path, two_variants()).kernels["scale"])[0])
     assert [(row["Case"], row["Winner"], row["split over kernel"]) for row in rows] == [
         ("M=1 N=64 float16", "split", "2.00×"),
         ("M=16 N=64 float16", "kernel", "0.80×"),
@@ -129,11 +129,11 @@ def test_both_modes_are_given_where_they_differ(tmp_path, kernel_us, said):
 
 def test_peak_memory_is_listed_for_each_provider(tmp_path):
     peaks = {"kernel": {"peak_bytes": 0}, "eager": {"peak_bytes": 3_000_000}}
-    memory, _ = provider_tables(findings_of(tmp_path, [cell(by_provider=peaks)]), "scale")
+    memory, _ = provider_tables(findings_of(tmp_path, [cell(by_provider=peaks)]).kernels["scale"])
     assert rows_of(memory) == [{"Case": "1024 float16", "kernel": "0 B", "eager": "3 MB"}]
     found = findings_of(tmp_path, [cell(by_provider=peaks, others={"eager": 20.0})])
     assert (
-        memory_sentence(found, "scale")
+        memory_sentence(found.kernels["scale"])
         == "A call takes up to 0 B of GPU memory beyond its inputs, where eager takes 3 MB."
     )
 

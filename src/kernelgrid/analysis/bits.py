@@ -32,9 +32,9 @@ def case_groups(checked: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def kernel_groups(run: Run, kernel: str) -> list[list[str]]:
-    """The kernel's tunings, grouped so that a group's members give the same bits in every case."""
-    bits = _fingerprints(_right(run, kernel))
+def kernel_groups(run: Run) -> list[list[str]]:
+    """One kernel's tunings, grouped so that a group's members give the same bits in every case."""
+    bits = _fingerprints(run.right)
     return [list(bits.columns[group]) for group in bit_groups(bits.to_numpy())]
 
 
@@ -44,7 +44,7 @@ def meet_demands(run: Run, cells: pd.DataFrame, ship: ShipSettings) -> tuple[pd.
         return cells, {}
     kept, demands = [cells[:0]], {}
     for kernel, timed in cells.groupby("kernel"):
-        right = _right(run, kernel)
+        right = run.right[run.right["kernel"] == kernel]
         # Bits that change from launch to launch equal another tuning's only by chance.
         doubtful = right["repeatable"].ne(True) if ship.repeatable else right["repeatable"].eq(False)
         failing = run.failures.loc[run.failures["kernel"] == kernel, "tuning"]
@@ -64,10 +64,6 @@ def meet_demands(run: Run, cells: pd.DataFrame, ship: ShipSettings) -> tuple[pd.
             unserved=timed["case"].nunique() - allowed["case"].nunique(),
         )
     return rank(pd.concat(kept)), demands
-
-
-def _right(run: Run, kernel: str) -> pd.DataFrame:
-    return run.validation[(run.validation["kernel"] == kernel) & (run.validation["status"] == "ok")]
 
 
 def _fingerprints(right: pd.DataFrame) -> pd.DataFrame:

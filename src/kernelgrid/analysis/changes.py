@@ -1,7 +1,7 @@
 """Each case and tuning of a run beside the same in a baseline run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,31 +65,20 @@ class Changes:
         return [group for group in groups if len(group)]
 
     @property
-    def kernels(self) -> list["KernelChange"]:
-        """Those with a regression first, and then the most slowed."""
-        regressed = set(self.regressions["kernel"])
+    def ratio(self) -> float:
+        """Of the times now and before: the geometric mean over the cases that both runs timed."""
+        return geometric_mean(self.cases["ratio"])
+
+    @property
+    def kernels(self) -> list[tuple[str, "Changes"]]:
+        """Each kernel's own. Those with a regression come first, and then the most slowed."""
         found = [
-            KernelChange(
-                str(kernel),
-                geometric_mean(rows["ratio"]),
-                float(rows["ratio"].max()),
-                _counts(rows),
-                _counts(self.tunings[self.tunings["kernel"] == kernel]),
-                kernel in regressed,
-            )
+            (kernel, replace(self, cases=rows, tunings=self.tunings[self.tunings["kernel"] == kernel]))
             for kernel, rows in self.cases.groupby("kernel")
         ]
-        return sorted(found, key=lambda each: (not each.regressed, -np.nan_to_num(each.ratio, nan=1)))
-
-
-@dataclass(frozen=True)
-class KernelChange:
-    kernel: str
-    ratio: float  # of the times now and before: the geometric mean over the cases that both runs timed
-    worst_ratio: float
-    counts: dict[str, int]
-    tuning_counts: dict[str, int]
-    regressed: bool
+        return sorted(
+            found, key=lambda each: (each[1].regressions.empty, -np.nan_to_num(each[1].ratio, nan=1))
+        )
 
 
 def compare_runs(before: Run, now: Run, settings: Comparison, ship: ShipSettings | None = None) -> Changes:
@@ -102,27 +91,20 @@ def compare_runs(before: Run, now: Run, settings: Comparison, ship: ShipSettings
     tunings["tuning_before"] = tunings["tuning_now"] = tunings["tuning"]
 
     defaults = _changed_defaults(earlier, later)
-    cases["note"] = [
-        defaults.get((case.kernel, case.case), case.note)
-        if case.change in ("added", "removed")
-        else case.note
-        for case in cases.itertuples()
-    ]
+    for case in cases[cases["change"].isin(["added", "removed"])].itertuples():
+        cases.at[case.Index, "note"] = defaults.get((case.kernel, case.case), case.note)
     tunings["gated"] = settings.gate == "any"
     cases = cases.assign(tuning="", gated=True)
     if settings.gate == "shipped":
-        shipped = _shipped(examine(before, ship))
-        tunings["gated"] = (
-            _among(tunings, ["kernel", "case_before", "tuning"], shipped) & tunings["ratio"].notna()
-        )
+        shipped = pd.DataFrame(_shipped(examine(before, ship)), columns=["kernel", "case_before", "tuning"])
+        tunings["gated"] = _among(tunings, shipped) & tunings["ratio"].notna()
         tunings.loc[tunings["gated"], "note"] = "shipped"
         # Where the shipped tuning has no time to compare, the best one stands in.
-        cases["gated"] = ~_among(cases, _WORK, _rows(tunings[tunings["gated"]], _WORK))
-    whole = cases[cases["change"].isin(["broken", "fixed"])]
-    told = _among(tunings, [*_WORK, "change"], _rows(whole, [*_WORK, "change"]))
+        cases["gated"] = ~_among(cases, tunings.loc[tunings["gated"], _WORK])
+    told = _among(tunings, cases.loc[cases["change"].isin(["broken", "fixed"]), [*_WORK, "change"]])
     same_row = [*_WORK, "change", "tuning_before", "tuning_now"]
-    told |= _among(tunings, same_row, _rows(cases[cases["gated"]], same_row))
-    told |= _among(tunings, same_row, _rows(cases, same_row)) & ~tunings["gated"]
+    told |= _among(tunings, cases.loc[cases["gated"], same_row])
+    told |= _among(tunings, cases[same_row]) & ~tunings["gated"]
     tunings = tunings[~told & tunings["change"].isin(["broken", "slower", "faster", "fixed"])]
 
     timed = cases.dropna(subset="ratio")
@@ -152,9 +134,10 @@ def _rows(frame: pd.DataFrame, columns: list[str]) -> list[tuple[str, ...]]:
     return list(frame[columns].itertuples(index=False, name=None))
 
 
-def _among(frame: pd.DataFrame, columns: list[str], wanted: list[tuple[str, ...]]) -> pd.Series:
-    lookup = set(wanted)
-    return pd.Series([row in lookup for row in _rows(frame, columns)], frame.index, dtype=bool)
+def _among(frame: pd.DataFrame, wanted: pd.DataFrame) -> pd.Series:
+    """Whether each row equals one of `wanted`, in that table's columns."""
+    lookup = set(_rows(wanted, list(wanted)))
+    return pd.Series([row in lookup for row in _rows(frame, list(wanted))], frame.index, dtype=bool)
 
 
 def _cells(run: Run) -> pd.DataFrame:
@@ -199,7 +182,7 @@ def _shipped(findings: Findings) -> list[tuple[str, ...]]:
     """Kernel, case and tuning, as `export` advises: the dispatcher's pick, or else the best single tuning."""
     found: list[tuple[str, ...]] = []
     for name, advice in findings.advice.items():
-        cases = findings.cells.loc[findings.cells["kernel"] == advice.kernel, "case"]
+        cases = findings.kernels[advice.kernel].cells["case"]
         picks = dict.fromkeys(cases, advice.single.tuning) if advice.single else {}
         if dispatch := findings.dispatches.get(name):
             picks |= {pick.case: pick.tuning for pick in (*dispatch.fitted, *dispatch.unseen)}

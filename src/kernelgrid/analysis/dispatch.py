@@ -30,7 +30,6 @@ class Pick:
 
 @dataclass(frozen=True)
 class Dispatch:
-    kernel: str
     dispatcher: Dispatcher
     cases: tuple[tuple[Key, Key], ...]  # those of the fit: the named sizes, and all that may be picked by
     fitted: tuple[Pick, ...]
@@ -48,11 +47,11 @@ def dispatches(run: Run, cells: pd.DataFrame, advice: dict[str, Advice], limit: 
         )
         safe = own[~own["tuning"].isin(each.unsafe)]
         if (safe["experiment"] != UNSEEN).any():
-            found[name] = _dispatch(each.kernel, safe, planned[planned["status"] != "skipped"], limit)
+            found[name] = _dispatch(safe, planned[planned["status"] != "skipped"], limit)
     return found
 
 
-def _dispatch(kernel: str, cells: pd.DataFrame, planned: pd.DataFrame, limit: int) -> Dispatch:
+def _dispatch(cells: pd.DataFrame, planned: pd.DataFrame, limit: int) -> Dispatch:
     rows = {row.case: row for row in planned.itertuples()}
     keys = {case: _key(row) for case, row in rows.items()}
     seen = list(planned.loc[planned["experiment"] != UNSEEN, "case"].unique())
@@ -81,7 +80,7 @@ def _dispatch(kernel: str, cells: pd.DataFrame, planned: pd.DataFrame, limit: in
 
     cases = tuple((json.loads(rows[case].dims_json), keys[case]) for case in table.index)
     had_choice = bool((times.count(axis=1) > 1).any())
-    return Dispatch(kernel, dispatcher, cases, tuple(map(pick, seen)), tuple(map(pick, unseen)), had_choice)
+    return Dispatch(dispatcher, cases, tuple(map(pick, seen)), tuple(map(pick, unseen)), had_choice)
 
 
 def _key(row: Any) -> dict[str, Any]:

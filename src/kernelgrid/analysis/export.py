@@ -63,39 +63,34 @@ def _file_name(text: str) -> str:
 
 
 def _json(findings: Findings, cases: pd.DataFrame) -> str:
-    groups = case_groups(findings.run.validation).groupby(["kernel", "case", "bit_group"])["tuning"].agg(list)
-    by_case: dict[tuple[str, str], list[list[str]]] = {}
-    for (kernel, label, _), tunings in groups.items():
-        by_case.setdefault((kernel, label), []).append(tunings)
-    kernels: dict[str, Any] = {}
+    kernels = {}
     for kernel in findings.cases["kernel"].unique():
+        found, own = findings.kernels[kernel], cases[cases["kernel"] == kernel]
+        groups = case_groups(found.run.validation).groupby(["case", "bit_group"])["tuning"].agg(list)
         # At the top is the advice for the function `kernel`, which is empty if only other variants ran.
-        own = findings.advice.get(kernel, Advice(kernel, 0, None, (), (), ()))
-        variants = {one.variant: asdict(one) for one in findings.advice.values() if one.kernel == kernel}
-        kernels[kernel] = asdict(own) | {"variants": variants, "best": []}
-        kernels[kernel]["bit_groups"] = kernel_groups(findings.run, kernel)
-    for case in cases.itertuples():
-        kernels[case.kernel]["best"].append(
-            {
-                "case": case.case,
-                "shape": [int(size) for size in case.shape.split("x") if size],
-                "dims": json.loads(case.dims_json or "{}"),
-                "dtype": case.dtype,
-                "variant": case.variant,
-                "options": options_of(case),
-                "tuning": case.tuning,
-                "arguments": arguments_of(json.loads(case.tuning_json or "{}")),
-                "time_us": case.time_us,
-                "bit_groups": by_case.get((case.kernel, case.case), []),
-            }
-        )
+        kernels[kernel] = asdict(found.advice.get(kernel, Advice(kernel, 0, None, (), (), ()))) | {
+            "variants": {each.variant: asdict(each) for each in found.advice.values()},
+            "best": [_best(case, list(groups.get(case.case, []))) for case in own.itertuples()],
+            "bit_groups": kernel_groups(found.run),
+        }
     header = {"format_version": FORMAT_VERSION, "environment": findings.run.environment, "margin": MARGIN}
-    return (
-        json.dumps(
-            header | {"ship": findings.ship.model_dump(), "kernels": kernels}, indent=1, ensure_ascii=False
-        )
-        + "\n"
-    )
+    content = header | {"ship": findings.ship.model_dump(), "kernels": kernels}
+    return json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+
+
+def _best(case: Any, bit_groups: list[list[str]]) -> dict[str, Any]:
+    return {
+        "case": case.case,
+        "shape": [int(size) for size in case.shape.split("x") if size],
+        "dims": json.loads(case.dims_json or "{}"),
+        "dtype": case.dtype,
+        "variant": case.variant,
+        "options": options_of(case),
+        "tuning": case.tuning,
+        "arguments": arguments_of(json.loads(case.tuning_json or "{}")),
+        "time_us": case.time_us,
+        "bit_groups": bit_groups,
+    }
 
 
 def _python(findings: Findings) -> str:

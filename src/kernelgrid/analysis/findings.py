@@ -1,7 +1,7 @@
 """Everything that the figures, the page and the summaries say about a run, worked out once."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
@@ -13,9 +13,8 @@ from kernelgrid.analysis.ranking import BUILT_IN, best_cases, geometric_mean, ha
 from kernelgrid.analysis.run import Run
 from kernelgrid.analysis.steps import Step, steps
 from kernelgrid.analysis.tunings import Advice, advise
-from kernelgrid.analysis.variants import Standing, standings, variant_names
+from kernelgrid.analysis.variants import Standing, standings
 from kernelgrid.config.tuning import ShipSettings
-from kernelgrid.schema import FAILING
 
 
 @dataclass(frozen=True)
@@ -52,12 +51,23 @@ class Findings:
     run: Run
     cells: pd.DataFrame  # from rank_cells
     cases: pd.DataFrame  # from best_cases
-    scores: tuple[Score, ...]
     advice: dict[str, Advice]  # by `Advice.name`
-    steps: tuple[Step, ...]
     ship: ShipSettings
     shippable: pd.DataFrame  # those of `cells` that meet the demands on bits, ranked among themselves
     demands: dict[str, Demand]  # by kernel; empty unless `ship` demands something of the bits
+
+    @cached_property
+    def kernels(self) -> dict[str, "Findings"]:
+        """By name, the findings about each kernel alone."""
+        return {kernel: self._about(kernel) for kernel in self.run.kernels}
+
+    @cached_property
+    def scores(self) -> tuple[Score, ...]:
+        return tuple(_score(kernel, own) for kernel, own in self.kernels.items())
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return steps(self.run, self.cases)
 
     @cached_property
     def causes(self) -> dict[str, list[Cause]]:
@@ -69,32 +79,35 @@ class Findings:
         """By `Advice.name`, for the kernels with named sizes."""
         return dispatches(self.run, self.shippable, self.advice, self.ship.tunings)
 
+    def _about(self, kernel: str) -> "Findings":
+        def own(rows: pd.DataFrame) -> pd.DataFrame:
+            return rows[rows["kernel"] == kernel]
+
+        run = replace(self.run, measurements=own(self.run.measurements), validation=own(self.run.validation))
+        advice = {name: each for name, each in self.advice.items() if each.kernel == kernel}
+        return Findings(
+            run, own(self.cells), own(self.cases), advice, self.ship, own(self.shippable), self.demands
+        )
+
 
 def examine(run: Run, ship: ShipSettings | None = None) -> Findings:
     ship = ship or ShipSettings()
     cells = rank_cells(run)
     shippable, demands = meet_demands(run, cells, ship)
-    cases = best_cases(run, cells)
-    scores = tuple(
-        _score(kernel, rows, cells[cells["kernel"] == kernel], cases[cases["kernel"] == kernel])
-        for kernel, rows in run.validation.groupby("kernel")
-    )
-    return Findings(
-        run, cells, cases, scores, advise(run, shippable), steps(run, cases), ship, shippable, demands
-    )
+    return Findings(run, cells, best_cases(run, cells), advise(run, shippable), ship, shippable, demands)
 
 
-def _score(kernel: str, checked: pd.DataFrame, cells: pd.DataFrame, cases: pd.DataFrame) -> Score:
-    statuses = checked["status"]
+def _score(kernel: str, own: Findings) -> Score:
+    checked, cases = own.run.validation, own.cases
     notes = dict(zip(checked["cell"], checked["notes"], strict=True))
-    precisions = Counter(checked.loc[statuses == "ok", "precision"])
+    precisions = Counter(own.run.right["precision"])
     worst = cases.dropna(subset="speedup").nsmallest(1, "speedup")
     shares = cases["share"].clip(upper=1)  # or a case that beats its copy would hide one that falls short
     return Score(
         kernel=kernel,
-        right=int((statuses == "ok").sum()),
-        failing=int(statuses.isin(FAILING).sum()),
-        skipped=int((statuses == "skipped").sum()),
+        right=len(own.run.right),
+        failing=len(own.run.failures),
+        skipped=int((checked["status"] == "skipped").sum()),
         cases=len(cases),
         speedup=geometric_mean(cases["speedup"]),
         worst_speedup=float(cases["speedup"].min()),
@@ -113,7 +126,7 @@ def _score(kernel: str, checked: pd.DataFrame, cells: pd.DataFrame, cases: pd.Da
         disputed=sum(_is_disputed(case.baseline, notes[case.cell]) for case in cases.itertuples()),
         gaps=int((has_flag(cases, "gaps") & (cases["timer"] != "do_bench")).sum()),
         precisions={name: precisions[name] for name in ("working", "reduced") if precisions[name]},
-        variants=standings(cells, variant_names(checked)),
+        variants=standings(own.cells, own.run.variants),
     )
 
 

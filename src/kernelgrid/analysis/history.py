@@ -80,7 +80,7 @@ def _summary(folder: Path, run: Run) -> dict[str, Any]:
         "commit": run.commit,
         "measured": f"{measured:%Y-%m-%d %H:%M}",
         "environment": run.environment,
-        "right": int((run.validation["status"] == "ok").sum()),
+        "right": len(run.right),
         "failing": len(run.failures),
         "times": best_of_variants(rank_cells(run))[[*_KEPT, "measured_at"]],
     }

@@ -25,8 +25,9 @@ def has_flag(rows: pd.DataFrame, flag: str) -> pd.Series:
 def device_times(run: Run) -> pd.DataFrame:
     """The measurements that say something about speed: those of right cells, taken on a device."""
     rows = run.measurements
-    right = run.validation.loc[run.validation["status"] == "ok", "cell"]
-    rows = rows[rows["cell"].isin(right) & (rows["timer"] != "interpreter") & (rows["time_us"] > 0)]
+    rows = rows[
+        rows["cell"].isin(run.right["cell"]) & (rows["timer"] != "interpreter") & (rows["time_us"] > 0)
+    ]
     return rows.drop_duplicates(["cell", "provider"]).assign(
         time_low_us=lambda rows: rows["time_low_us"].fillna(rows["time_us"]),
         time_high_us=lambda rows: rows["time_high_us"].fillna(rows["time_us"]),

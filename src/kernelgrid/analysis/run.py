@@ -54,8 +54,17 @@ class Run:
         return sorted(self.validation["kernel"].unique())
 
     @property
+    def variants(self) -> list[str]:
+        """In the config's order."""
+        return list(self.validation["variant"].unique())
+
+    @property
     def correctness_only(self) -> bool:
         return "cpu" in set(self.validation["device"])
+
+    @cached_property
+    def right(self) -> pd.DataFrame:
+        return self.validation[self.validation["status"] == "ok"]
 
     @property
     def failures(self) -> pd.DataFrame:

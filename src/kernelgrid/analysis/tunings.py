@@ -1,6 +1,7 @@
 """Which tuning to ship: the best single one of a kernel, and a short list for `triton.autotune`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +67,9 @@ def tuning_costs(run: Run, cells: pd.DataFrame) -> pd.DataFrame:
             "worst_case": worst["case"],
         }
     ).sort_values(["cases", "mean_cost"], ascending=[False, True])
-    checked = run.validation.merge(cells[["kernel", "variant"]].head(1))
-    unsafe = set(checked.loc[checked["status"].isin(FAILING), "tuning"])
-    skipped = set(checked.loc[checked["status"] == "skipped", "tuning"])
-    timed = groups["case"].agg(set)
-    contenders, shared = _contenders(
-        {each: timed[each] for each in costs.index if each not in unsafe}, skipped
-    )
+    unsafe, timed = _tunings_that_are(FAILING, run, cells), groups["case"].agg(set)
+    safe = {each: timed[each] for each in costs.index if each not in unsafe}
+    contenders, shared = _contenders(safe, _tunings_that_are(["skipped"], run, cells))
     fair = cells[cells["tuning"].isin(contenders) & cells["case"].isin(shared)]
     costs = costs.assign(shared_cost=np.expm1(fair.groupby("tuning")["log"].mean()), shared_cases=len(shared))
     return costs.sort_values("shared_cost", kind="stable")
@@ -95,23 +92,20 @@ def compared_variants(cells: pd.DataFrame) -> set[str]:
     return set(cells.loc[cells.duplicated(["case", "variant"]), "variant"])
 
 
-def unsafe_tunings(run: Run) -> dict[tuple[str, str], set[str]]:
-    """By kernel and variant, the tunings that fail in some case."""
-    return dict(run.failures.groupby(["kernel", "variant"])["tuning"].agg(set).to_dict())
+def _tunings_that_are(statuses: Sequence[str], run: Run, cells: pd.DataFrame) -> set[str]:
+    """In some case, among those of the variant that `cells` belong to."""
+    checked = run.validation.merge(cells[["kernel", "variant"]].head(1))
+    return set(checked.loc[checked["status"].isin(statuses), "tuning"])
 
 
 def advise(run: Run, cells: pd.DataFrame) -> dict[str, Advice]:
     """Advice for each kernel and variant of `cells`, which come from `rank_cells`."""
-    unsafe = unsafe_tunings(run)
-    found = (
-        _advise(run, kernel, variant, rows, unsafe.get((kernel, variant), set()))
-        for (kernel, variant), rows in cells.groupby(["kernel", "variant"])
-    )
-    return {each.name: each for each in found}
+    groups = cells.groupby(["kernel", "variant"])
+    return {variant_name(*names): _advise(run, *names, cells=rank(rows)) for names, rows in groups}
 
 
-def _advise(run: Run, kernel: str, variant: str, cells: pd.DataFrame, unsafe: set[str]) -> Advice:
-    cells = rank(cells)
+def _advise(run: Run, kernel: str, variant: str, *, cells: pd.DataFrame) -> Advice:
+    unsafe = _tunings_that_are(FAILING, run, cells)
     # The autotuner picks by time alone, so it must not be offered a tuning that is wrong anywhere.
     safe = cells[~cells["tuning"].isin(unsafe)]
     costs = tuning_costs(run, cells).drop(index=list(unsafe), errors="ignore")
@@ -119,16 +113,14 @@ def _advise(run: Run, kernel: str, variant: str, cells: pd.DataFrame, unsafe: se
     arguments = {tuning: arguments_of(json.loads(text or "{}")) for tuning, text in texts.items()}
     near = safe[(safe["slowdown"] <= 1 + MARGIN) | safe["tie"]]
     covers = {tuning: set(near.loc[near["tuning"] == tuning, "case"]) for tuning in costs.index}
-    single = None
-    if len(costs):
-        top = next(costs.itertuples())
-        single = Single(
-            top.Index, arguments[top.Index], top.cases, top.mean_cost, top.worst_cost, top.worst_case
-        )
+    singles = (
+        Single(top.Index, arguments[top.Index], top.cases, top.mean_cost, top.worst_cost, top.worst_case)
+        for top in costs.itertuples()
+    )
     return Advice(
         kernel=kernel,
         cases=int(cells["case"].nunique()),
-        single=single,
+        single=next(singles, None),
         shortlist=tuple(arguments[tuning] for tuning in _short_cover(covers)),
         uncovered=tuple(sorted(set(cells["case"]) - set(near["case"]))),
         unsafe=tuple(sorted(unsafe)),

@@ -22,11 +22,6 @@ def best_of_variants(cells: pd.DataFrame) -> pd.DataFrame:
     return cells.drop_duplicates([*CASE, "variant"])
 
 
-def variant_names(checked: pd.DataFrame) -> list[str]:
-    """Those of one kernel's rows of `validation`, in the config's order."""
-    return list(checked["variant"].unique())
-
-
 def variant_times(cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """For one kernel's cells: a row for each case, and a column of times for each variant."""
     times = best_of_variants(cells).pivot(index="case", columns="variant", values="time_us")

@@ -10,11 +10,10 @@ from kernelgrid.analysis.workloads import options_of, without_settings
 from kernelgrid.spec import label
 
 
-def case_labels(run: Run, kernel: str) -> dict[str, str]:
-    """By stored label. Cases that differ only in options all name the options in which they differ."""
+def case_labels(run: Run) -> dict[str, str]:
+    """Of one kernel, by stored label. Cases that differ only in options all name those options."""
     siblings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    rows = run.validation.loc[run.validation["kernel"] == kernel, ["case", "options_json"]]
-    for row in rows.drop_duplicates("case").itertuples():
+    for row in run.validation[["case", "options_json"]].drop_duplicates("case").itertuples():
         options = options_of(row)
         siblings[without_settings(row.case, options)][row.case] = options
     labels = {}
@@ -29,5 +28,5 @@ def case_labels(run: Run, kernel: str) -> dict[str, str]:
     return labels
 
 
-def relabelled(run: Run, kernel: str, rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(case=rows["case"].map(case_labels(run, kernel)))
+def relabelled(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(case=rows["case"].map(case_labels(run)))

@@ -11,14 +11,14 @@ from kernelgrid.report.tables import Column, Table, change_table, tabulate
 def kernel_changes(changes: Changes) -> Table:
     rows = [
         {
-            "kernel": each.kernel,
+            "kernel": kernel,
             "mean": each.ratio - 1,
-            "worst": each.worst_ratio - 1,
+            "worst": each.cases["ratio"].max() - 1,
             "cases": counted_changes(each.counts),
             "tunings": counted_changes(each.tuning_counts),
-            "tone": "slower" if each.regressed else "faster" if "faster" in each.counts else "",
+            "tone": "slower" if len(each.regressions) else "faster" if "faster" in each.counts else "",
         }
-        for each in changes.kernels
+        for kernel, each in changes.kernels
     ]
     columns = [
         Column("Kernel", "kernel", tone="tone"),
@@ -27,7 +27,7 @@ def kernel_changes(changes: Changes) -> Table:
         Column("Cases", "cases"),
         Column("Single tunings", "tunings"),
     ]
-    return tabulate("By kernel", pd.DataFrame(rows, columns=[*(c.key for c in columns), "tone"]), columns)
+    return tabulate("By kernel", pd.DataFrame(rows), columns)
 
 
 def change_tables(changes: Changes) -> dict[str, Table]:
@@ -42,7 +42,5 @@ def change_tables(changes: Changes) -> dict[str, Table]:
 
 def as_text(table: Table) -> list[list[str]]:
     """A header, and the rows."""
-    return [
-        [column.title.lower() for column in table.columns],
-        *([e.text for e in row] for row in table.rows),
-    ]
+    header = [column.title.lower() for column in table.columns]
+    return [header, *([entry.text for entry in row] for row in table.rows)]

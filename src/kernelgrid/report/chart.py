@@ -23,21 +23,25 @@ Looks = dict[str, tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Chart:
+class Figure:
     section: str  # kernel | sweep | launch
     subject: str  # the kernel's or the experiment's name
     topic: str  # unique within the subject
     title: str
     caption: str  # how to read it
     alt: str  # what it shows, for those who cannot see it
-    drawing: str  # scatter | heatmap | accuracy | sweep | bars | timeline
-    data: pd.DataFrame
-    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
         prefix = "" if self.section == "kernel" else f"{self.section}."
         return f"{prefix}{safe_name(self.subject)}.{self.topic}.svg"
+
+
+@dataclass(frozen=True)
+class Chart(Figure):
+    drawing: str  # scatter | heatmap | accuracy | sweep | bars | timeline
+    data: pd.DataFrame
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 def safe_name(text: str) -> str:

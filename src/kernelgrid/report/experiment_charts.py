@@ -23,15 +23,15 @@ def sweep_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
     """For each named experiment and numeric option that it varies: time against that option."""
     named = findings.cases[findings.cases["experiment"] != ""]
     for (experiment, kernel), cases in named.groupby(["experiment", "kernel"]):
-        for option, points in sorted(_sweeps(findings, cases, "options_json").items()):
+        for option, points in sorted(_sweeps(findings.kernels[kernel], cases, "options_json").items()):
             place = "sweep", experiment, f"{safe_name(kernel)}.{safe_name(option)}"
             yield from _pages(place, f"{kernel}: time against {option}", option, points, looks, PAGES)
 
 
 def size_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
     """Time against each named size that most of a kernel's cases vary with the others fixed."""
-    for kernel, cases in findings.cases.groupby("kernel"):
-        sweeps = _sweeps(findings, cases, "dims_json")
+    for kernel, own in findings.kernels.items():
+        sweeps = _sweeps(own, own.cases, "dims_json")
         reach = {name: points["cell"].nunique() for name, points in sweeps.items()}
         for name in sorted(reach, key=lambda name: -reach[name])[:SIZES]:
             if 2 * reach[name] >= max(reach.values()):
@@ -39,13 +39,12 @@ def size_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
                 yield from _pages(place, f"Time against {name}", name, sweeps[name], looks, SIZE_PAGES)
 
 
-def _sweeps(findings: Findings, cases: pd.DataFrame, column: str) -> dict[str, pd.DataFrame]:
+def _sweeps(own: Findings, cases: pd.DataFrame, column: str) -> dict[str, pd.DataFrame]:
     """For each name in a JSON column of one kernel's cases: the times of those that differ only in it."""
     settings = [json.loads(text or "{}") for text in cases[column]]
     if not any(settings):
         return {}
-    cells = findings.cells[findings.cells["kernel"] == cases["kernel"].iloc[0]]
-    times = side_by_side(device_times(findings.run), cells)
+    times = side_by_side(device_times(own.run), own.cells)
     times = times[["cell", "provider", "time_us", "time_low_us", "time_high_us"]]
     sweeps = {}
     for name in dict.fromkeys(name for chosen in settings for name in chosen):

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import fields
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.variants import provider_name
 from kernelgrid.atomic import replacing, write_text
-from kernelgrid.report.chart import Chart, provider_looks
+from kernelgrid.report.chart import Chart, Figure, provider_looks
 from kernelgrid.report.experiment_charts import launch_charts, size_charts, sweep_charts
 from kernelgrid.report.kernel_charts import kernel_charts
 from kernelgrid.spec import FORMAT_VERSION, digest, digest_files
@@ -23,17 +23,7 @@ from kernelgrid.store import StoreError
 # figures.json before the job, and a run may be killed between two figures.
 _STAMP = re.compile(rb"<!-- kernelgrid figure (\w+) -->\n$")
 _CHARTS_PER_PROCESS = 3  # fewer do not repay a process's first, slow drawing
-
-
-@dataclass(frozen=True)
-class Figure:
-    file: str
-    section: str
-    subject: str
-    topic: str
-    title: str
-    caption: str
-    alt: str
+_WORDS = [each.name for each in fields(Figure)]
 
 
 def charts_of(findings: Findings) -> list[Chart]:
@@ -51,11 +41,8 @@ def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tupl
     """Returns how many figures were drawn, and how many there are."""
     charts = charts_of(findings)
     here = Path(__file__).parent
-    code = [
-        digest_files([*here.glob("drawing/*.py"), here / "formats.py"]),
-        version("seaborn"),
-        version("matplotlib"),
-    ]
+    drawing = digest_files([*here.glob("drawing/*.py"), here / "formats.py"])
+    code = [drawing, version("seaborn"), version("matplotlib")]
     jobs = [(chart, folder / chart.file, _stamp(chart, code)) for chart in charts]
     stale = [(chart, path, stamp) for chart, path, stamp in jobs if _stamp_in(path) != stamp]
     processes = min(processes, len(stale) // _CHARTS_PER_PROCESS)
@@ -70,9 +57,7 @@ def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tupl
     for path in set(folder.glob("*.svg")) - {path for _, path, _ in jobs}:
         if _stamp_in(path):
             path.unlink()
-    figures = [
-        asdict(Figure(c.file, c.section, c.subject, c.topic, c.title, c.caption, c.alt)) for c in charts
-    ]
+    figures = [{name: getattr(chart, name) for name in ("file", *_WORDS)} for chart in charts]
     index = {"format_version": FORMAT_VERSION, "figures": figures}
     write_text(folder / "figures.json", json.dumps(index, indent=1))
     return len(stale), len(charts)
@@ -80,7 +65,8 @@ def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tupl
 
 def read_figures(folder: Path) -> list[Figure]:
     try:
-        return [Figure(**entry) for entry in json.loads((folder / "figures.json").read_text())["figures"]]
+        entries = json.loads((folder / "figures.json").read_text())["figures"]
+        return [Figure(*(entry[name] for name in _WORDS)) for entry in entries]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise StoreError(f"cannot read {folder / 'figures.json'}: run scripts/plot.py first") from error
 

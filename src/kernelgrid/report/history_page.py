@@ -24,7 +24,7 @@ from kernelgrid.store import table_of, write_table
 _DRAWN_CASES = 2  # for each kernel
 _KERNEL, _RUN, _COMMIT = Column("Kernel", "kernel"), Column("Run", "run"), Column("Commit", "commit")
 _CHANGE = Column("Change", "moved", formats.change, tone="tone")
-_NOTE = Column("Also changed", "note")
+_CASE, _NOTE = Column("Case", "case"), Column("Also changed", "note")
 
 
 def publish_history(history: History, output: Path) -> str:
@@ -76,6 +76,10 @@ def _with_variant(case: str, variant: str) -> str:
     return case if variant == DEFAULT_VARIANT else f"{case} [{variant}]"
 
 
+def _time(title: str, key: str) -> Column:
+    return Column(f"{title} (µs)", key, formats.number)
+
+
 def _gpu(history: History) -> list[Column]:
     return [Column("GPU", "gpu")] if history.times["gpu"].nunique() > 1 else []
 
@@ -83,19 +87,19 @@ def _gpu(history: History) -> list[Column]:
 def _events(history: History) -> Table:
     """The steps that one kernel took together, the newest first."""
     steps = _shown(history.steps, history.steps["ratio"])
-    timed = history.times.groupby(["place", "kernel"]).size()
+    sizes = history.times.groupby(["place", "kernel"]).size()
     rows = [
         {
             **together.iloc[0],
             "moved": geometric_mean(together["ratio"]) - 1,
-            "cases": f"{len(together)} of {timed[place, kernel]}",
+            "cases": f"{len(together)} of {sizes[place, kernel]}",
         }
         for (place, kernel, _), together in steps.groupby(["place", "kernel", "tone"])
     ]
     rows.sort(key=lambda row: (-row["place"], -row["moved"]))
     columns = [_KERNEL, _CHANGE, Column("Cases", "cases"), _RUN, _COMMIT]
     columns += [Column("After commit", "previous_commit"), *_gpu(history), _NOTE]
-    return tabulate("Steps by kernel", pd.DataFrame(rows, columns=[*steps, "cases"]), columns)
+    return tabulate("Steps by kernel", pd.DataFrame(rows), columns)
 
 
 def _unconfirmed(history: History, last: pd.DataFrame) -> Table:
@@ -104,8 +108,8 @@ def _unconfirmed(history: History, last: pd.DataFrame) -> Table:
     moved_us = (newest["time_us"] - newest["usual_us"]).abs()
     newest = newest[(moved_us > settings.threshold * newest["usual_us"]) & (moved_us > settings.noise_us)]
     rows = _shown(newest, newest["time_us"] / newest["usual_us"]).join(history.runs["run"], on="place")
-    columns = [_KERNEL, Column("Case", "case"), _CHANGE, Column("Usual (µs)", "usual_us", formats.number)]
-    columns += [Column("Newest (µs)", "time_us", formats.number), _RUN, *_gpu(history)]
+    columns = [_KERNEL, _CASE, _CHANGE, _time("Usual", "usual_us")]
+    columns += [_time("Newest", "time_us"), _RUN, *_gpu(history)]
     title = "Moved in the newest run, and not yet lasting"
     return tabulate(title, rows.sort_values("moved", ascending=False), columns)
 
@@ -124,25 +128,17 @@ def _sections(history: History, last: pd.DataFrame) -> Iterator[Section]:
     gpus = history.times["gpu"].unique()
     looks = dict(zip(gpus, cycle(provider_looks(gpus).values())))
     stepped = set(history.steps["kernel"])
+    step_columns = [_CASE, _CHANGE, _time("Before", "before_us"), _time("After", "after_us"), _RUN, _COMMIT]
+    step_columns += [*_gpu(history), _NOTE]
+    case_columns = [_CASE, Column("Since the first run", "moved", formats.change), _time("First", "first_us")]
+    case_columns += [_time("Last", "time_us"), Column("Tuning", "tuning")]
+    case_columns += [Column("Runs", "runs", formats.whole), *_gpu(history)]
     for kernel, times in sorted(history.times.groupby("kernel"), key=lambda group: group[0] not in stepped):
         steps, cases = history.steps[history.steps["kernel"] == kernel], last[last["kernel"] == kernel]
-        step_columns = [Column("Case", "case"), _CHANGE, Column("Before (µs)", "before_us", formats.number)]
-        step_columns += [
-            Column("After (µs)", "after_us", formats.number),
-            _RUN,
-            _COMMIT,
-            *_gpu(history),
-            _NOTE,
-        ]
-        case_columns = [Column("Case", "case"), Column("Since the first run", "moved", formats.change)]
-        case_columns += [Column("First (µs)", "first_us", formats.number)]
-        case_columns += [Column("Last (µs)", "time_us", formats.number), Column("Tuning", "tuning")]
-        case_columns += [Column("Runs", "runs", formats.whole), *_gpu(history)]
+        cases = in_order(_shown(cases, cases["time_us"] / cases["first_us"]), "case")
         tables = [
             tabulate("Steps", _shown(steps, steps["ratio"]), step_columns),
-            tabulate(
-                "Cases", in_order(_shown(cases, cases["time_us"] / cases["first_us"]), "case"), case_columns
-            ),
+            tabulate("Cases", cases, case_columns),
         ]
         images = list(_images(times, steps, looks, list(history.runs["run"])))
         content = {"images": images, "tables": tables}
@@ -170,18 +166,10 @@ def _images(times: pd.DataFrame, steps: pd.DataFrame, looks: Looks, runs: list[s
     yield image("All cases", caption, levels.reset_index(name="y"), steps, relative=True)
     largest = steps.sort_values("ratio", key=lambda ratios: -np.log(ratios).abs()).drop_duplicates(LINE[1:])
     for step in largest.head(_DRAWN_CASES).itertuples():
-        rows, own = (
-            each[
-                (each["gpu"] == step.gpu)
-                & (each["workload"] == step.workload)
-                & (each["variant"] == step.variant)
-            ]
-            for each in (times, steps)
-        )
-        title, caption = (
-            _with_variant(step.case, step.variant),
-            f"{formats.change(step.ratio - 1)} at {step.run}.",
-        )
+        line = tuple(getattr(step, name) for name in LINE)
+        rows, own = times.groupby(LINE).get_group(line), steps.groupby(LINE).get_group(line)
+        caption = f"{formats.change(step.ratio - 1)} at {step.run}."
+        title = _with_variant(step.case, step.variant)
         yield image(title, caption, rows.assign(y=rows["time_us"]), own, relative=False)
 
 

@@ -28,26 +28,16 @@ class _Kernel:
 
 
 def kernel_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
-    run = findings.run
-    times = device_times(run)[
-        ["cell", "provider", "time_us", "time_low_us", "time_high_us", "host_us", "flags"]
-    ]
-    gains = speedups(run, findings.cases)
-    for name in run.kernels:
-        cases = findings.cases[findings.cases["kernel"] == name]
-        checked = run.validation[run.validation["kernel"] == name]
+    for name, own in findings.kernels.items():
         charts = []
-        if len(cases):
-            kernel = _Kernel(
-                name, run, looks, cases, cases[["cell", "bytes", "flops"]].merge(times, on="cell")
-            )
-            charts += [_speedup(kernel, gains[gains["kernel"] == name]), _time(kernel), _bandwidth(kernel)]
-            charts += [_arithmetic(kernel), _roofline(kernel), _host(kernel)]
-        charts.append(_accuracy(name, checked, looks))
+        if len(own.cases):
+            times = device_times(own.run).drop(columns=["bytes", "flops"])
+            times = own.cases[["cell", "bytes", "flops"]].merge(times, on="cell")
+            kernel = _Kernel(name, own.run, looks, own.cases, times)
+            charts = [chart(kernel) for chart in (_speedup, _time, _bandwidth, _arithmetic, _roofline, _host)]
+        charts.append(_accuracy(name, own.run.validation, looks))
         yield from (chart for chart in charts if len(chart.data))
-        yield from heatmaps(
-            name, relabelled(run, name, checked), findings.cells[findings.cells["kernel"] == name]
-        )
+        yield from heatmaps(name, relabelled(own.run, own.run.validation), own.cells)
 
 
 def _scatter(
@@ -64,7 +54,8 @@ def _span(values: pd.Series, unit: str) -> str:
     return " to ".join(dict.fromkeys(map(formats.number, (values.min(), values.max())))) + f" {unit}"
 
 
-def _speedup(kernel: _Kernel, gains: pd.DataFrame) -> Chart:
+def _speedup(kernel: _Kernel) -> Chart:
+    gains = speedups(kernel.run, kernel.cases)
     means = [
         f"{formats.ratio(geometric_mean(values))} over {baseline} (worst {formats.ratio(values.min())})"
         for baseline, values in gains.groupby("baseline")["speedup"]
@@ -159,9 +150,8 @@ def _host(kernel: _Kernel) -> Chart:
         f"{formats.count(len(kernel.cases), 'case')}, at {_span(kernel.cases['host_us'], 'µs')} a call.",
     )
     axes = {"x_label": "Device time (µs)", "y_label": "Host time per call (µs)"}
-    return _scatter(
-        kernel, "host", words, rows.assign(x=rows["time_us"], y=rows["host_us"]), diagonal=True, **axes
-    )
+    points = rows.assign(x=rows["time_us"], y=rows["host_us"])
+    return _scatter(kernel, "host", words, points, diagonal=True, **axes)
 
 
 def _accuracy(name: str, checked: pd.DataFrame, looks: Looks) -> Chart:
@@ -170,11 +160,10 @@ def _accuracy(name: str, checked: pd.DataFrame, looks: Looks) -> Chart:
     # The norm says nothing of such a cell. Earlier releases took it over the finite elements alone.
     gaps = checked["reason"].str.contains("NaN or infinite|never written")
     broken = wrong & (gaps | ~np.isfinite(ours) | (ours <= eager))
+    ours, eager = ours.where(np.isfinite(ours)).mask(broken, np.inf), eager.where(np.isfinite(eager))
     sides = [
-        checked.assign(
-            provider="kernel", error=ours.where(np.isfinite(ours)).mask(broken, np.inf), wrong=wrong
-        ),
-        checked.assign(provider="eager", error=eager.where(np.isfinite(eager)), wrong=False),
+        checked.assign(provider="kernel", error=ours, wrong=wrong),
+        checked.assign(provider="eager", error=eager, wrong=False),
     ]
     columns = ["dtype", "provider", "wrong", "error"]
     data = pd.concat([side[columns] for side in sides])
@@ -184,12 +173,11 @@ def _accuracy(name: str, checked: pd.DataFrame, looks: Looks) -> Chart:
         f"{dtype} {provider} {formats.number(error) if np.isfinite(error) else 'broken'}"
         for (dtype, provider), error in worst.items()
     )
+    caption = "Each cell's error against the float64 reference, in norm. Further left is more accurate."
+    if broken.any():
+        caption += " A broken cell has NaN, unwritten elements or a fault that the norm misses."
     return Chart(
-        *("kernel", name, "accuracy", "Accuracy beside eager's"),
-        caption="Each cell's error against the float64 reference, in norm. Further left is more accurate."
-        + (
-            " A broken cell has NaN, unwritten elements or a fault that the norm misses." * bool(broken.any())
-        ),
+        *("kernel", name, "accuracy", "Accuracy beside eager's", caption),
         alt=f"Relative error of {name} and of eager PyTorch. The largest: {facts}.",
         drawing="accuracy",
         data=data,

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,9 @@ from kernelgrid.paths import TEMPLATES
 from kernelgrid.report import formats, tables
 from kernelgrid.report.case_labels import case_labels
 from kernelgrid.report.change_tables import change_tables
-from kernelgrid.report.chart import Chart, safe_name
+from kernelgrid.report.chart import Figure, safe_name
 from kernelgrid.report.error_maps import error_map
-from kernelgrid.report.figures import Figure, read_figures
+from kernelgrid.report.figures import read_figures
 from kernelgrid.report.operator_tables import profile_tables
 from kernelgrid.report.provider_tables import memory_sentence, provider_tables
 from kernelgrid.report.remarks import qualifiers, step_remarks, variant_sentence
@@ -36,7 +37,7 @@ _MOST_MAPS = 30  # for each kernel
 
 @dataclass(frozen=True)
 class Image:
-    figure: Figure | Chart
+    figure: Figure
     source: str
     width_pt: int
     height_pt: int
@@ -55,16 +56,13 @@ class Section:
 def render_page(verdict: Verdict, figures: Path) -> str:
     images = [_image(figure, figures) for figure in read_figures(figures)]
     failures = verdict.run.failures
+    # The first of each kernel before the second of any.
+    in_turn = failures.iloc[failures.groupby("kernel").cumcount().argsort(kind="stable")]
     return fill_template(
         "page.html.j2",
         verdict=verdict,
-        # The first of each kernel before the second of any.
-        first_failures=list(
-            failures.iloc[failures.groupby("kernel").cumcount().argsort(kind="stable")]
-            .head(_FIRST_FAILURES)
-            .itertuples()
-        ),
-        worst={kernel: worst_cause(verdict.findings, kernel) for kernel in verdict.run.kernels},
+        first_failures=list(in_turn.head(_FIRST_FAILURES).itertuples()),
+        worst={kernel: worst_cause(own) for kernel, own in verdict.findings.kernels.items()},
         failure_table=tables.failure_table(verdict.run),
         sections=list(_sections(verdict, images)),
     )
@@ -81,40 +79,33 @@ def fill_template(name: str, **content: Any) -> str:
 def _sections(verdict: Verdict, images: list[Image]) -> Iterator[Section]:
     findings, run = verdict.findings, verdict.run
 
-    def pictures(section: str, subject: str) -> list[Image]:
-        return [
-            image for image in images if (image.figure.section, image.figure.subject) == (section, subject)
-        ]
+    pictures = defaultdict[tuple[str, str], list[Image]](list)
+    for image in images:
+        pictures[image.figure.section, image.figure.subject].append(image)
 
     if changes := verdict.changes:
         content = change_tables(changes)
         yield Section("comparison", "Comparison", "comparison.html.j2", content | {"changes": changes})
-    mapped = [cell for cell in run.failures.itertuples() if cell.error_map]
-    for score in findings.scores:
-        kernel = score.kernel
-        listings = [
-            tables.case_table(findings, kernel),
-            cause_table(findings, kernel),
-            *provider_tables(findings, kernel),
-            unseen_table(findings, kernel),
-            tables.tuning_table(findings, kernel),
-            tables.cell_table(findings, kernel),
-        ]
-        advice = [each for each in findings.advice.values() if each.kernel == kernel]
-        about = {"score": score, "advice": advice, "images": pictures("kernel", kernel)}
-        about["searches"] = [each for each in run.searches if each.kernel == kernel]
-        about |= {"dispatches": findings.dispatches, "demand": findings.demands.get(kernel)}
-        about |= {"labels": case_labels(run, kernel), "memory": memory_sentence(findings, kernel)}
-        about["compared"] = compared_variants(findings.cells[findings.cells["kernel"] == kernel])
-        about["mapped"] = [cell for cell in mapped if cell.kernel == kernel]
-        yield Section(f"kernel-{safe_name(kernel)}", kernel, "kernel.html.j2", about | {"tables": listings})
-    for name in dict.fromkeys(image.figure.subject for image in images if image.figure.section == "sweep"):
-        sweep = {"images": pictures("sweep", name), "table": tables.sweep_table(findings, name)}
+    for score, (kernel, own) in zip(findings.scores, findings.kernels.items(), strict=True):
+        listings = [tables.case_table(own), cause_table(own), *provider_tables(own), unseen_table(own)]
+        about = {
+            "score": score,
+            "own": own,
+            "images": pictures["kernel", kernel],
+            "tables": [*listings, tables.tuning_table(own), tables.cell_table(own)],
+            "labels": case_labels(own.run),
+            "memory": memory_sentence(own),
+            "compared": compared_variants(own.cells),
+            "mapped": [cell for cell in own.run.failures.itertuples() if cell.error_map],
+        }
+        yield Section(f"kernel-{safe_name(kernel)}", kernel, "kernel.html.j2", about)
+    for name in [subject for section, subject in pictures if section == "sweep"]:
+        sweep = {"images": pictures["sweep", name], "table": tables.sweep_table(findings, name)}
         yield Section(f"sweep-{safe_name(name)}", name, "sweep.html.j2", sweep)
     if profiles := [(profile, profile_tables(profile)) for profile in verdict.profiles]:
         yield Section("profiles", "Profiles", "profiles.html.j2", {"profiles": profiles})
     if len(run.launch):
-        launch = {"images": pictures("launch", "overhead"), "tables": tables.launch_tables(run)}
+        launch = {"images": pictures["launch", "overhead"], "tables": tables.launch_tables(run)}
         yield Section("launch", "Launch overhead", "launch.html.j2", launch)
     conditions = {
         "ceilings": tables.ceiling_table(run),
@@ -131,7 +122,7 @@ def _image(figure: Figure, folder: Path) -> Image:
     return embedded(figure, content)
 
 
-def embedded(figure: Figure | Chart, content: bytes) -> Image:
+def embedded(figure: Figure, content: bytes) -> Image:
     size = re.search(rb'viewBox="0 0 ([\d.]+) ([\d.]+)"', content)
     if not size:
         raise StoreError(f"the figure {figure.file} is damaged: run scripts/plot.py again")

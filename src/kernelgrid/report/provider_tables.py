@@ -4,30 +4,27 @@ import pandas as pd
 
 from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.ranking import device_times
-from kernelgrid.analysis.variants import side_by_side, variant_names, variant_times
+from kernelgrid.analysis.variants import side_by_side, variant_times
 from kernelgrid.report import formats
 from kernelgrid.report.case_labels import relabelled
 from kernelgrid.report.tables import CASE_COLUMNS, Column, Table, in_order, tabulate
 
 
-def provider_tables(findings: Findings, kernel: str) -> list[Table]:
-    cells = findings.cells[findings.cells["kernel"] == kernel]
-    if cells.empty:
+def provider_tables(own: Findings) -> list[Table]:
+    if own.cells.empty:
         return []
-    names = variant_names(findings.run.validation[findings.run.validation["kernel"] == kernel])
-    rows = side_by_side(device_times(findings.run), cells)
-    rows, cells = (
-        relabelled(findings.run, kernel, each) for each in (rows[rows["provider"] != "copy"], cells)
-    )
-    return [*([_variants(cells, names)] if len(names) > 1 else []), _memory(rows), _sustained(rows)]
+    rows = side_by_side(device_times(own.run), own.cells)
+    rows, names = relabelled(own.run, rows[rows["provider"] != "copy"]), own.run.variants
+    variants = [_variants(relabelled(own.run, own.cells), names)] if len(names) > 1 else []
+    return [*variants, _memory(rows), _sustained(rows)]
 
 
-def memory_sentence(findings: Findings, kernel: str) -> str:
+def memory_sentence(own: Findings) -> str:
     """The kernel's largest peak, beside that of the strongest baseline in the same case."""
-    cases = findings.cases[findings.cases["kernel"] == kernel].dropna(subset="peak_bytes")
+    cases = own.cases.dropna(subset="peak_bytes")
     if cases.empty:
         return ""
-    top, times = cases.loc[cases["peak_bytes"].idxmax()], findings.run.measurements
+    top, times = cases.loc[cases["peak_bytes"].idxmax()], own.run.measurements
     theirs = times.loc[(times["cell"] == top["cell"]) & (times["provider"] == top["baseline"]), "peak_bytes"]
     beside = f", where {top['baseline']} takes {formats.size(theirs.max())}" if theirs.count() else ""
     return f"A call takes up to {formats.size(top['peak_bytes'])} of GPU memory beyond its inputs{beside}."
@@ -39,9 +36,8 @@ def _variants(cells: pd.DataFrame, names: list[str]) -> Table:
     frame = best[["name", "variant"]].assign(
         ties=rivals.drop_duplicates(["case", "variant"]).groupby("case")["variant"].agg(", ".join)
     )
-    frame = frame.join(times.add_prefix("time ")).join(
-        times.rdiv(times[names[0]], axis=0).add_prefix("gain ")
-    )
+    gains = times.rdiv(times[names[0]], axis=0)
+    frame = frame.join(times.add_prefix("time ")).join(gains.add_prefix("gain "))
     columns = [
         *(*CASE_COLUMNS, Column("Winner", "variant"), Column("Tied with", "ties")),
         *(Column(f"{name} (µs)", f"time {name}", formats.number) for name in names),

@@ -51,26 +51,23 @@ def demand_sentence(demand: Demand) -> str:
     if not demand.kept:
         cause = "none is both safe and repeatable" if demand.recorded else "this run recorded no bits"
         return f"No tuning is advised: `ship` demands {wish}, and {cause}."
+    unserved = f", and leaves {formats.count(demand.unserved, 'case')} with no tuning" * bool(demand.unserved)
     return (
         f"The advice keeps to {demand.kept:,} of {formats.count(demand.tunings, 'tuning')}, for {wish}. "
-        f"That costs {formats.change(demand.cost)} on average"
-        + (
-            f", and leaves {formats.count(demand.unserved, 'case')} with no tuning."
-            if demand.unserved
-            else "."
-        )
+        f"That costs {formats.change(demand.cost)} on average{unserved}."
     )
 
 
 def shipping_remarks(findings: Findings) -> list[tuple[str, str]]:
     """(kernel, sentence), only after a search or under a demand."""
     found = [(search.kernel, search_sentence(search)) for search in findings.run.searches]
-    found += [(name, dispatch_sentence(each)) for name, each in findings.dispatches.items() if each.unseen]
+    for own in findings.kernels.values():
+        found += [(name, dispatch_sentence(each)) for name, each in own.dispatches.items() if each.unseen]
     return found + [(kernel, demand_sentence(demand)) for kernel, demand in findings.demands.items()]
 
 
-def unseen_table(findings: Findings, kernel: str) -> Table:
-    picks = [pick for each in findings.dispatches.values() if each.kernel == kernel for pick in each.unseen]
+def unseen_table(own: Findings) -> Table:
+    picks = [pick for each in own.dispatches.values() for pick in each.unseen]
     frame = pd.DataFrame(map(astuple, picks), columns=["case", "tuning", "cost"])
     columns = [Column("Case", "case"), Column("Pick", "tuning"), Column("Cost", "cost", formats.change)]
     return tabulate("The dispatcher at unseen sizes", in_order(frame, "case"), columns)

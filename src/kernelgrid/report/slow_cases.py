@@ -11,29 +11,25 @@ from kernelgrid.report.case_labels import relabelled
 from kernelgrid.report.tables import CASE_COLUMNS, Column, Table, tabulate
 
 
-def _causes(findings: Findings, kernel: str) -> pd.DataFrame:
+def _causes(own: Findings) -> pd.DataFrame:
     """A row for each cause. The cases furthest behind come first, then those furthest from the limit."""
-    cases = relabelled(findings.run, kernel, findings.cases[findings.cases["kernel"] == kernel])
-    cases = cases.assign(lag=cases["speedup"].where(cases["outcome"] == "behind")).sort_values(
-        ["lag", "share"]
-    )
-    causes = [
-        asdict(each) | {"cell": cell} for cell in cases["cell"] for each in findings.causes.get(cell, ())
-    ]
+    lag = own.cases["speedup"].where(own.cases["outcome"] == "behind")
+    cases = relabelled(own.run, own.cases).assign(lag=lag).sort_values(["lag", "share"])
+    causes = [asdict(each) | {"cell": cell} for cell in cases["cell"] for each in own.causes.get(cell, ())]
     return cases.merge(pd.DataFrame(causes, columns=["cell", "title", "evidence", "advice"]), on="cell")
 
 
-def worst_cause(findings: Findings, kernel: str) -> Any:
+def worst_cause(own: Findings) -> Any:
     """The worst case with its first cause, or None if no case is slow."""
-    return next(_causes(findings, kernel).itertuples(), None)
+    return next(_causes(own).itertuples(), None)
 
 
-def cause_table(findings: Findings, kernel: str) -> Table:
+def cause_table(own: Findings) -> Table:
     columns = [
         *(replace(column, style="wrap") for column in CASE_COLUMNS),
         Column("Speed-up", "speedup", formats.ratio, tone="outcome"),
         *(Column("Share of limit", "share", formats.percent), Column("Cause", "title", style="wrap")),
         *(Column("Evidence", "evidence", style="prose"), Column("Next step", "advice", style="prose")),
     ]
-    rows = _causes(findings, kernel).replace({"advice": "`"}, "", regex=True)
+    rows = _causes(own).replace({"advice": "`"}, "", regex=True)
     return tabulate("Why cases are slow, the worst first", rows, columns)

@@ -1,4 +1,7 @@
-"""The page's tables as plain text with sort keys; the template only lays them out."""
+"""The page's tables as plain text with sort keys; the template only lays them out.
+
+`own` are the findings about one kernel.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -52,6 +55,8 @@ class Table:
 
 def tabulate(title: str, frame: pd.DataFrame, columns: list[Column]) -> Table:
     """Columns with nothing in them are left out."""
+    if frame.empty:
+        return Table(title, [], [])
     columns = [column for column in columns if (frame[column.key].notna() & (frame[column.key] != "")).any()]
     records = frame[list({name for c in columns for name in (c.key, c.tone) if name})].to_dict("records")
     return Table(title, columns, [[_entry(record, column) for column in columns] for record in records])
@@ -62,9 +67,9 @@ def _entry(record: dict[str, Any], column: Column) -> Entry:
     style = f"{'n' if column.number else column.style} {_TONES.get(record.get(column.tone, ''), '')}".strip()
     if pd.isna(value):
         return Entry(formats.MISSING if column.number else "", "", style)
-    return (
-        Entry(column.number(value), f"{value:.6g}", style) if column.number else Entry(str(value), "", style)
-    )
+    if column.number:
+        return Entry(column.number(value), f"{value:.6g}", style)
+    return Entry(("yes" if value else "no") if isinstance(value, bool) else str(value), "", style)
 
 
 def in_order(frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
@@ -72,8 +77,8 @@ def in_order(frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
     return frame.iloc[sorted(range(len(frame)), key=labels.__getitem__)]
 
 
-def by_case(run: Run, kernel: str, frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
-    return in_order(relabelled(run, kernel, frame), "case", *keys)
+def by_case(own: Findings, frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    return in_order(relabelled(own.run, frame), "case", *keys)
 
 
 _KERNEL, _CASE, _TUNING = Column("Kernel", "kernel"), Column("Case", "case"), Column("Tuning", "tuning")
@@ -90,11 +95,10 @@ _BUILD = [
 ]
 
 
-def case_table(findings: Findings, kernel: str) -> Table:
-    cases = findings.cases[findings.cases["kernel"] == kernel]
-    gains = speedups(findings.run, cases).pivot(index="cell", columns="baseline", values="speedup")
-    cases = cases.join(gains.add_prefix("over "), on="cell")
-    cases["cause"] = cases["cell"].map({cell: causes[0].title for cell, causes in findings.causes.items()})
+def case_table(own: Findings) -> Table:
+    gains = speedups(own.run, own.cases).pivot(index="cell", columns="baseline", values="speedup")
+    cases = own.cases.join(gains.add_prefix("over "), on="cell")
+    cases["cause"] = cases["cell"].map({cell: causes[0].title for cell, causes in own.causes.items()})
     cases["baseline"] += np.where(cases["upcast"], " (wider type)", "")
     cases["saved_us"] = cases["calls"] * (cases["baseline_us"] - cases["time_us"])
     columns = [
@@ -114,25 +118,20 @@ def case_table(findings: Findings, kernel: str) -> Table:
         *(_SPAN, Column("Host (µs)", "host_us", formats.number)),
         *(Column("Tied with", "ties"), _FLAGS),
     ]
-    return tabulate("Cases, each at its best tuning", by_case(findings.run, kernel, cases), columns)
+    return tabulate("Cases, each at its best tuning", by_case(own, cases), columns)
 
 
-def tuning_table(findings: Findings, kernel: str) -> Table:
-    checked = findings.run.validation[findings.run.validation["kernel"] == kernel]
-    groups = checked.assign(failing=checked["status"].isin(FAILING), right=checked["status"] == "ok").groupby(
-        "tuning"
-    )
+def tuning_table(own: Findings) -> Table:
+    checked, status = own.run.validation, own.run.validation["status"]
+    groups = checked.assign(failing=status.isin(FAILING), right=status == "ok").groupby("tuning")
     frame = groups[["right", "failing"]].sum().join(groups[[column.key for column in _BUILD]].max())
-    cells = findings.shippable[findings.shippable["kernel"] == kernel]
-    cells = cells[cells["variant"].isin(compared_variants(cells))]
-    costs = [tuning_costs(findings.run, own) for _, own in cells.groupby("variant")]
+    cells = own.shippable[own.shippable["variant"].isin(compared_variants(own.shippable))]
+    costs = [tuning_costs(own.run, rows) for _, rows in cells.groupby("variant")]
     costs = pd.concat(costs) if costs else pd.DataFrame(columns=_COSTS)
     frame = in_order(frame.join(costs).reset_index(names="tuning"), "tuning")
     places = {tuning: place for place, tuning in enumerate(costs.index)}
     frame = frame.sort_values("tuning", key=lambda tunings: tunings.map(places), kind="stable")
-    singles = [
-        each.single.tuning for each in findings.advice.values() if each.kernel == kernel and each.single
-    ]
+    singles = [each.single.tuning for each in own.advice.values() if each.single]
     aside = frame["shared_cost"].isna()
     frame["advice"] = np.select(
         [frame["failing"] > 0, frame["tuning"].isin(singles) & ~aside, aside & frame["cases"].notna()],
@@ -142,7 +141,7 @@ def tuning_table(findings: Findings, kernel: str) -> Table:
     frame["mean_cost"] = frame["mean_cost"].mask(aside)
     if not (frame["shared_cases"] < frame["cases"])[~aside].any():
         frame["shared_cost"] = np.nan
-    same = kernel_groups(findings.run, kernel)
+    same = kernel_groups(own.run)
     frame["bit_group"] = frame["tuning"].map({each: at for at, group in enumerate(same, 1) for each in group})
     columns = [
         *(_TUNING, Column("Advice", "advice", tone="advice")),
@@ -158,49 +157,36 @@ def tuning_table(findings: Findings, kernel: str) -> Table:
     return tabulate("Tunings", frame, columns)
 
 
-def cell_table(findings: Findings, kernel: str) -> Table:
-    run = findings.run
-    times = device_times(run)
-    times = times.loc[
-        times["provider"] == "kernel", ["cell", "time_us", "time_low_us", "time_high_us", "flags"]
-    ]
-    ranked = findings.cells[["cell"]].assign(
-        cost=findings.cells["slowdown"] - 1,
-        rank=np.select([findings.cells["best"], findings.cells["tie"]], ["best", "tie"], ""),
-    )
-    cells = run.validation[run.validation["kernel"] == kernel].merge(times, on="cell", how="left")
-    cells = cells.merge(ranked, on="cell", how="left")
+def cell_table(own: Findings) -> Table:
+    times = device_times(own.run)
+    times = times[times["provider"] == "kernel"][["cell", "time_us", "time_low_us", "time_high_us", "flags"]]
+    ranks = np.select([own.cells["best"], own.cells["tie"]], ["best", "tie"], "")
+    ranked = own.cells[["cell"]].assign(cost=own.cells["slowdown"] - 1, rank=ranks)
+    cells = own.run.validation.merge(times, on="cell", how="left").merge(ranked, on="cell", how="left")
     cells["bit_group"] = case_groups(cells)["bit_group"]
     cells["spread"] = (cells["time_high_us"] - cells["time_low_us"]) / 2
-    cells["repeats"] = cells["repeatable"].map({True: "yes", False: "no"})
-    cells["bitwise"] = cells["bitwise_equal"].map({True: "yes", False: "no"})
     columns = [
         *(*CASE_COLUMNS, _TUNING, _STATUS, Column("Precision", "precision")),
         *(_TIME, Column("± (µs)", "spread", formats.number)),
         *(Column("Rank", "rank"), Column("Cost", "cost", formats.change)),
         Column("Error (ulp)", "max_ulps", formats.number),
         Column("Eager's (ulp)", "eager_max_ulps", formats.number),
-        *(Column("Equals eager", "bitwise"), Column("Repeats its bits", "repeats")),
+        *(Column("Equals eager", "bitwise_equal"), Column("Repeats its bits", "repeatable")),
         Column("Bit group", "bit_group", formats.whole),
         *(*_BUILD, _FLAGS, _REASON, Column("Notes", "notes", style="prose")),
     ]
-    cells = by_case(run, kernel, cells, "tuning").sort_values(
-        "status", key=lambda s: s == "skipped", kind="stable"
-    )
+    cells = by_case(own, cells, "tuning").sort_values("status", key=lambda s: s == "skipped", kind="stable")
     return tabulate("Cells", cells, columns)
 
 
 def failure_table(run: Run) -> Table:
-    files = [
+    columns = [_KERNEL, _CASE, _TUNING, _STATUS, Column("Kind", "fault"), _REASON]
+    columns += [
         Column("Command", "command", style="code"),
         Column("Log", "log"),
         Column("Generated code", "code"),
     ]
-    return tabulate(
-        "All failing cells",
-        run.failures,
-        [_KERNEL, _CASE, _TUNING, _STATUS, Column("Kind", "fault"), _REASON, *files],
-    )
+    return tabulate("All failing cells", run.failures, columns)
 
 
 def skip_table(run: Run) -> Table:
@@ -234,11 +220,10 @@ def change_table(title: str, cases: pd.DataFrame) -> Table:
 
 
 def launch_tables(run: Run) -> list[Table]:
-    """The paths, then their profiles if there are any."""
-    paths = run.launch.assign(delivers=run.launch["delivers_arguments"].map({True: "yes", False: "no"}))
+    """The paths, then their profiles."""
     columns = [Column("Arguments", "arguments"), Column("Path", "path"), _STATUS]
     columns += [] if run.correctness_only else [Column("Host (µs)", "host_us", formats.number)]
-    tables = [tabulate("Launch paths", paths, [*columns, Column("Arguments arrive", "delivers"), _REASON])]
+    columns += [Column("Arguments arrive", "delivers_arguments"), _REASON]
     profile = [
         Column("Function", "function", style="code"),
         Column("Calls per launch", "calls_per_launch", formats.number),
@@ -247,15 +232,12 @@ def launch_tables(run: Run) -> list[Table]:
     ]
     calls = [
         call | {"arguments": path.arguments, "path": path.path}
-        for path in paths.itertuples()
+        for path in run.launch.itertuples()
         if path.profile is not None and not run.correctness_only
         for call in path.profile
     ]
-    if calls:
-        tables.append(
-            tabulate("Where the time goes, by cProfile", pd.DataFrame(calls), columns[:2] + profile)
-        )
-    return tables
+    hotspots = tabulate("Where the time goes, by cProfile", pd.DataFrame(calls), columns[:2] + profile)
+    return [tabulate("Launch paths", run.launch, columns), hotspots]
 
 
 def sweep_table(findings: Findings, experiment: str) -> Table:
@@ -265,7 +247,7 @@ def sweep_table(findings: Findings, experiment: str) -> Table:
         Column("Speed-up", "speedup", formats.ratio, tone="outcome"),
     ]
     kernels = [_KERNEL] if cases["kernel"].nunique() > 1 else []
-    rows = pd.concat([by_case(findings.run, kernel, own) for kernel, own in cases.groupby("kernel")])
+    rows = pd.concat([by_case(findings.kernels[kernel], own) for kernel, own in cases.groupby("kernel")])
     return tabulate("Cases of the experiment", rows, kernels + columns)
 
 
