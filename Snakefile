@@ -71,7 +71,7 @@ rule measure:
     message:
         "Measure {wildcards.cell}"
     shell:
-        "{params.command} --output {output:q} --log {log:q}"
+        "{params.command} --output {output[0]:q} --log {log:q}"
 
 
 rule aggregate:

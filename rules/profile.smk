@@ -23,24 +23,15 @@ rule profile:
         "{params.command} {input.tables:q} 2>&1 | tee {log:q}"
 
 
-rule trace:
+use rule measure as trace with:
     """Run one cell under torch.profiler."""
     output:
         table="results/profiles/{cell}.parquet",
         trace="results/profiles/{cell}.pt.trace.json",
     log:
         "results/logs/{cell}.trace.log",
-    priority: lambda wildcards: INPUTS.study.priority(wildcards.cell)
-    conda:
-        MEASURE_ENV
-    resources:
-        gpu=1,
-    params:
-        command=on_worker(),
     message:
         "Profile {wildcards.cell}"
-    shell:
-        "{params.command} --output {output.table:q} --log {log:q}"
 
 
 rule ncu:

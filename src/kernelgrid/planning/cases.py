@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelgrid.config.errors import ConfigError
+from kernelgrid.config.errors import ConfigError, Location
 from kernelgrid.config.experiment import Dtypes, Experiment, ShapeEntry
 from kernelgrid.config.table import Row, read_rows
 from kernelgrid.planning.declarations import KernelFile
@@ -160,12 +160,13 @@ def _check_names(experiment: Experiment, names: tuple[str, ...], file: KernelFil
     for name in experiment.dims:
         if name not in file.dims and name.lower() in {each.lower() for each in file.dims - set(names)}:
             raise ConfigError(unknown("size", name, file.dims), ("dims", name))
-    if file.ranks and len(names) not in file.ranks:
-        raise ConfigError(
-            f"the sizes {', '.join(names)} make rank {len(names)}, "
-            f"and {experiment.kernel} takes rank {' or '.join(map(str, file.ranks))}",
-            (key,),
-        )
+    _check_rank(f"the sizes {', '.join(names)} make", len(names), experiment.kernel, file, (key,))
+
+
+def _check_rank(subject: str, rank: int, kernel: str, file: KernelFile, location: Location) -> None:
+    if file.ranks and rank not in file.ranks:
+        taken = " or ".join(map(str, file.ranks))
+        raise ConfigError(f"{subject} rank {rank}, and {kernel} takes rank {taken}", location)
 
 
 def _shape_entries(experiment: Experiment, file: KernelFile) -> list[ShapeEntry]:
@@ -180,12 +181,8 @@ def _shape_entries(experiment: Experiment, file: KernelFile) -> list[ShapeEntry]
                 ("shapes",),
             )
     for index, entry in enumerate(entries):
-        if file.ranks and len(entry.dimensions) not in file.ranks:
-            raise ConfigError(
-                f"shape {[sizes[0] for sizes in entry.dimensions]} has rank {len(entry.dimensions)}, "
-                f"and {experiment.kernel} takes rank {' or '.join(map(str, file.ranks))}",
-                ("shapes", index),
-            )
+        shape = [sizes[0] for sizes in entry.dimensions]
+        _check_rank(f"shape {shape} has", len(shape), experiment.kernel, file, ("shapes", index))
     return distinct(entries)
 
 

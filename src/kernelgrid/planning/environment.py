@@ -193,11 +193,9 @@ def why_no_gpu(software: Software, device: str = "cuda") -> str:
 
 def absent_gpu(config: Config, software: Software) -> str:
     """Why this host cannot run the jobs of a config that names its GPU, or else nothing."""
-    if (
-        not config.gpu
-        or config.device == "cpu"
-        or config.gpu in (gpus := visible_gpus(software, config.device))
-    ):
+    if not config.gpu or config.device == "cpu":
+        return ""
+    if config.gpu in (gpus := visible_gpus(software, config.device)):
         return ""
     models = ", ".join(map(repr, sorted(set(gpus))))
     found = f"this host has {models}" if gpus else why_no_gpu(software, config.device)

@@ -79,10 +79,6 @@ def folder_of(kernel: str) -> str:
     return f"{SEARCHES}/{slug(kernel)}"
 
 
-def question_of(path: Path) -> str:
-    return path.stem.split("-")[0]
-
-
 def state_of(path: Path) -> str:
     return path.stem.split("-")[1]
 
@@ -130,7 +126,7 @@ def plan_search(
 def latest_result(task: Task) -> Path | None:
     """Its own, or else the newest for the same space and cases, from other code or another budget."""
     path = Path(task.path)
-    earlier = path.parent.glob(f"{question_of(path)}-*.parquet")
+    earlier = path.parent.glob(f"{path.stem.partition('-')[0]}-*.parquet")
     whole = [each for each in earlier if not is_truncated(str(each))]
     return max(whole, key=lambda each: (each == path, each.stat().st_mtime_ns), default=None)
 

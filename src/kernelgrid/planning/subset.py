@@ -16,10 +16,9 @@ _SPACES_IN_A_WORD = re.compile(r"(?<=\d)\s*([x×,])\s*(?=\d)|\s*(=)\s*")
 
 def narrow(plan: Plan, only: list[str], study: Path) -> tuple[Plan, list[str]]:
     """The plan of the chosen cells and of those already measured, and the files that jobs are to make."""
-    if selectors := selectors_in(only):
-        chosen = choose(plan, selectors)
-    else:
+    if not (selectors := selectors_in(only)):
         return plan, result_files(plan)
+    chosen = choose(plan, selectors)
     wanted = [each.path for each in plan.cells if each.path and each.cell.key in chosen]
     wanted += [
         task.path for task in plan.tasks if task.name in selectors or (task.name == "ceilings" and wanted)
@@ -46,17 +45,13 @@ def chosen_cells(plan: Plan, only: list[str]) -> list[PlannedCell]:
 
 def chosen_searches(plan: Plan, only: list[str]) -> list[str]:
     """The files of the searches that have a chosen case. A search always takes all its cases."""
-    chosen = {
-        (each.cell.case.kernel, each.cell.case.label, each.cell.variant) for each in chosen_cells(plan, only)
-    }
-    return [
-        task.path
-        for task in plan.searches
-        if any(
-            (cell.case.kernel, cell.case.label, cell.variant) in chosen
-            for cell in map(Cell.from_dict, task.settings["cells"])
-        )
-    ]
+
+    def subject(cell: Cell) -> tuple[str, str, str]:
+        return cell.case.kernel, cell.case.label, cell.variant
+
+    chosen = {subject(each.cell) for each in chosen_cells(plan, only)}
+    searched = {task.path: map(Cell.from_dict, task.settings["cells"]) for task in plan.searches}
+    return [path for path, cells in searched.items() if not chosen.isdisjoint(map(subject, cells))]
 
 
 def selectors_in(entries: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from kernelgrid.report.sentences import (
     change_tally,
     changed_case,
 )
-from kernelgrid.report.terminal import score_rows
+from kernelgrid.report.terminal import SPEEDUP_NOTE, score_rows
 
 LISTED = 20  # of each kind; GitHub refuses a comment of more than 65,536 characters
 
@@ -43,7 +43,7 @@ def summary(verdict: Verdict) -> str:
     header, *scores = score_rows(verdict.findings.scores)
     blocks += ["### Kernels", _table(header, [[_code(name), *rest] for name, *rest in scores])]
     if len(verdict.findings.cases):
-        blocks.append("Speed-up: over each case's strongest baseline, at the best tuning; geometric mean.")
+        blocks.append(SPEEDUP_NOTE)
     if said := remarks(verdict.findings):
         blocks.append("\n".join(f"- {_code(kernel)}: {_escape(sentence)}" for kernel, sentence in said))
     if flags := verdict.flags:

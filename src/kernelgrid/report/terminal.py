@@ -22,6 +22,7 @@ from kernelgrid.report.sentences import (
 from kernelgrid.report.shipping import demand_sentence, dispatch_sentence
 
 LISTED = 10
+SPEEDUP_NOTE = "Speed-up: over each case's strongest baseline, at the best tuning; geometric mean."
 
 
 def summary(verdict: Verdict, page: Path) -> str:
@@ -29,7 +30,9 @@ def summary(verdict: Verdict, page: Path) -> str:
     gpu = verdict.run.environment.get("GPU")
     lines.append(f"{verdict.headline}{f' on {gpu}' if gpu else ''} ({verdict.tally or 'the grid is empty'}).")
     if verdict.findings.scores:
-        lines += ["", *_scoreboard(verdict.findings.scores)]
+        lines += ["", *aligned(score_rows(verdict.findings.scores))]
+    if len(verdict.findings.cases):
+        lines.append(f"  {SPEEDUP_NOTE}")
     lines += [f"  {kernel}: {sentence}" for kernel, sentence in remarks(verdict.findings)]
     if skips := _skips(verdict.run.validation):
         lines += ["", "Skipped:", *skips]
@@ -97,13 +100,6 @@ def aligned(rows: list[list[str]]) -> list[str]:
     return [
         "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows
     ]
-
-
-def _scoreboard(scores: tuple[Score, ...]) -> list[str]:
-    lines = aligned(score_rows(scores))
-    if any(score.cases for score in scores):
-        lines.append("  Speed-up: over each case's strongest baseline, at the best tuning; geometric mean.")
-    return lines
 
 
 def _cases(cases: pd.DataFrame) -> list[str]:
