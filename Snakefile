@@ -58,7 +58,7 @@ rule all:
 rule measure:
     """Check and time one cell. Its name holds a hash of all that it depends on, so it needs no input."""
     output:
-        "results/cells/{cell}.parquet",
+        table="results/cells/{cell}.parquet",
     log:
         "results/logs/{cell}.log",
     priority: lambda wildcards: INPUTS.study.priority(wildcards.cell)
@@ -71,7 +71,7 @@ rule measure:
     message:
         "Measure {wildcards.cell}"
     shell:
-        "{params.command} --output {output[0]:q} --log {log:q}"
+        "{params.command} --output {output.table:q} --log {log:q}"
 
 
 rule aggregate:

@@ -6,7 +6,7 @@ localrules:
 use rule measure as probe with:
     """Check one kernel on one awkward input. As with `measure`, its name holds a hash, so it needs no input."""
     output:
-        "results/edges/{cell}.parquet",
+        table="results/edges/{cell}.parquet",
     log:
         "results/logs/edges/{cell}.log",
     priority: lambda wildcards: INPUTS.probe_study.priority(wildcards.cell)

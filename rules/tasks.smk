@@ -1,7 +1,7 @@
 use rule measure as ceilings with:
     """Measure the GPU's copy bandwidth and matrix throughput."""
     output:
-        "results/tasks/ceilings-{key}.parquet",
+        table="results/tasks/ceilings-{key}.parquet",
     log:
         "results/logs/ceilings-{key}.log",
     # First, so that the measuring process loads cuBLAS before the cells and not among them.
@@ -13,7 +13,7 @@ use rule measure as ceilings with:
 use rule measure as launch with:
     """Measure the host's cost of launching a kernel."""
     output:
-        "results/tasks/launch-{key}.parquet",
+        table="results/tasks/launch-{key}.parquet",
     log:
         "results/logs/launch-{key}.log",
     priority: 0
