@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args, get_origin
 
 FORMAT_VERSION = 1
 DEFAULT_VARIANT = "kernel"
@@ -23,6 +23,25 @@ def _fields(value: Any) -> dict[str, Any]:
     declared = value.__dataclass_fields__.values()
     pairs = ((each, getattr(value, each.name)) for each in declared)
     return {each.name: held for each, held in pairs if not (each.metadata and held == each.default)}
+
+
+class Stored:
+    """A dataclass that is read back from `to_json` by the types of its fields."""
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**{name: _typed(value, cls.__annotations__[name]) for name, value in data.items()})
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    origin, members = get_origin(kind), get_args(kind)
+    if origin in (list, tuple):
+        return origin(_typed(each, members[0]) for each in value)
+    if origin is dict:
+        return {name: _typed(each, members[1]) for name, each in dict(value).items()}
+    return kind.from_dict(value) if hasattr(kind, "from_dict") else frozen(value)
 
 
 def _optional(default: Any) -> Any:
@@ -58,7 +77,7 @@ def slug(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class CaseSpec:
+class CaseSpec(Stored):
     """A kernel with one set of inputs."""
 
     kernel: str
@@ -96,13 +115,9 @@ class CaseSpec:
             parts.append(f"edge={self.edge}")
         return " ".join(parts)
 
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**frozen_values(data | {"options": frozen_values(data["options"])}))
-
 
 @dataclass(frozen=True)
-class Timing:
+class Timing(Stored):
     timer: str = "cupti"  # cupti | cuda_graph | do_bench
     cache: str = "cold"  # cold | warm
     precision: float = 0.01  # half-width of the median's 95% interval, as a share of the median
@@ -113,7 +128,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Environment:
+class Environment(Stored):
     """What must be equal for two results to share a table."""
 
     device: str  # cuda | cpu
@@ -121,9 +136,13 @@ class Environment:
     torch: str
     triton: str
 
+    def columns(self) -> dict[str, Any]:
+        versions = {"torch_version": self.torch, "triton_version": self.triton}
+        return {"device": self.device, "gpu": self.gpu} | versions
+
 
 @dataclass(frozen=True)
-class Source:
+class Source(Stored):
     """A kernel file."""
 
     path: str
@@ -141,7 +160,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Cell:
+class Cell(Stored):
     """A case with one tuning: one job of rule `measure`."""
 
     case: CaseSpec
@@ -200,19 +219,6 @@ class Cell:
             "isolation": self.timing.isolation,
         }
 
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(
-            case=CaseSpec.from_dict(data["case"]),
-            tuning=frozen_values(data["tuning"]),
-            source=Source(**frozen_values(data["source"])),
-            environment=Environment(**data["environment"]),
-            harness=data["harness"],
-            timing=Timing(**frozen_values(data["timing"])),
-            seed=data["seed"],
-            variant=data.get("variant", DEFAULT_VARIANT),
-        )
-
 
 def frozen_values(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {name: frozen(value) for name, value in mapping.items()}
@@ -224,7 +230,7 @@ def frozen(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class PlannedCell:
+class PlannedCell(Stored):
     cell: Cell
     path: str  # its Parquet file; empty when planning has already settled the status
     experiment: str = ""  # the experiment's optional name
@@ -237,12 +243,9 @@ class PlannedCell:
 
     def columns(self) -> dict[str, Any]:
         """All that planning knows of it. Where there is a result, its columns go over these."""
-        environment = self.cell.environment
-        return self.cell.columns() | {
-            "device": environment.device,
-            "gpu": environment.gpu,
-            "torch_version": environment.torch,
-            "triton_version": environment.triton,
+        return {
+            **self.cell.columns(),
+            **self.cell.environment.columns(),
             "status": self.status,
             "reason": self.reason,
             "experiment": self.experiment,
@@ -252,12 +255,8 @@ class PlannedCell:
         }
 
 
-def _planned_cell(cell: dict[str, Any], **rest: Any) -> PlannedCell:
-    return PlannedCell(Cell.from_dict(cell), **frozen_values(rest))
-
-
 @dataclass(frozen=True)
-class Task:
+class Task(Stored):
     """A job for the worker that is not a cell."""
 
     name: str  # ceilings | launch | search
@@ -266,7 +265,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class Tolerance(Stored):
     """A user's limits for one kernel. A limit left at None keeps its default."""
 
     kernel: str
@@ -279,7 +278,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Stored):
     environment: Environment
     cells: tuple[PlannedCell, ...]
     tasks: tuple[Task, ...] = ()
@@ -292,17 +291,5 @@ class Plan:
     def read(cls, path: str | Path) -> Self:
         try:
             return cls.from_dict(json.loads(Path(path).read_text(encoding="utf-8")))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise OSError(f"{path} is not a plan; name one under results/.plans/") from error
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(
-            environment=Environment(**data["environment"]),
-            cells=tuple(_planned_cell(**row) for row in data["cells"]),
-            tasks=tuple(Task(**row) for row in data["tasks"]),
-            tolerances=tuple(Tolerance(**row) for row in data["tolerances"]),
-            timeout_s=data["timeout_s"],
-            format_version=data["format_version"],
-            searches=tuple(Task(**row) for row in data.get("searches", ())),
-        )

@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,6 @@ from kernelgrid.prerequisites import declared
 from kernelgrid.spec import Environment, digest
 
 _FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
-
-
-class _NoNvml(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ def visible_gpus(software: Software, device: str = "cuda") -> list[str]:
     if software.backend != "cuda":
         return []
     # A compatibility package can let an old driver serve a new CUDA, and only torch can tell.
-    if not driver_problem(software) and (found := _ask_nvml()) is not None:
+    if not driver_problem(software) and (found := _ask_nvml(_models)) is not None:
         return found
     # Containers, WSL and Jetson may have CUDA and no NVML. But asking torch takes seconds.
     return _ask_torch() if device == "cuda" or _has_cuda_driver() else []
@@ -72,14 +68,10 @@ def _has_cuda_driver() -> bool:
 
 def driver_problem(software: Software) -> str:
     """Why the driver is too old for this torch, or else nothing."""
-    if not software.cuda:
+    if not software.cuda or not (found := _ask_nvml(_driver)):
         return ""
-    try:
-        with _nvml() as nvml:
-            driver, served = nvml.nvmlSystemGetDriverVersion(), nvml.nvmlSystemGetCudaDriverVersion() // 1000
-    except _NoNvml:
-        return ""
-    if served >= (needed := int(software.cuda.partition(".")[0])):
+    (driver, served), needed = found, int(software.cuda.partition(".")[0])
+    if served >= needed:
         return ""
     newer = f"driver {_FIRST_DRIVERS[needed]} or newer" if needed in _FIRST_DRIVERS else "a newer driver"
     return (
@@ -88,20 +80,23 @@ def driver_problem(software: Software) -> str:
     )
 
 
-@contextmanager
-def _nvml() -> Iterator[Any]:
-    try:
+def _ask_nvml(question: Callable[[Any], Any]) -> Any:
+    """None if NVML is missing, or refuses."""
+    with suppress(ImportError):
         import pynvml
-    except ImportError:
-        raise _NoNvml from None
-    try:
-        pynvml.nvmlInit()
-        try:
-            yield pynvml
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        raise _NoNvml from error
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            try:
+                return question(pynvml)
+            finally:
+                pynvml.nvmlShutdown()
+    return None
+
+
+def _driver(nvml: Any) -> tuple[str, int]:
+    """Its version, and the newest major version of CUDA that it serves."""
+    return nvml.nvmlSystemGetDriverVersion(), nvml.nvmlSystemGetCudaDriverVersion() // 1000
 
 
 def _ask_torch(device: str = "cuda") -> list[str]:
@@ -112,27 +107,16 @@ def _ask_torch(device: str = "cuda") -> list[str]:
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.splitlines()
 
 
-def _ask_nvml() -> list[str] | None:
-    try:
-        with _nvml() as nvml:
-            handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-            devices = [(nvml.nvmlDeviceGetUUID(each), nvml.nvmlDeviceGetName(each)) for each in handles]
-            partitioned = any(map(_is_partitioned, range(len(devices))))
-    except _NoNvml:
-        return None
+def _models(nvml: Any) -> list[str]:
+    devices, partitioned = [], False
+    for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+        devices.append((nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)))
+        with suppress(nvml.NVMLError):
+            partitioned |= bool(nvml.nvmlDeviceGetMigMode(handle)[0])
     # CUDA names MIG slices, and numbers unlike GPUs, in its own way.
     if partitioned or len({name for _, name in devices}) > 1:
         return _ask_torch()
     return select_visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
-def _is_partitioned(index: int) -> bool:
-    import pynvml
-
-    try:
-        return bool(pynvml.nvmlDeviceGetMigMode(pynvml.nvmlDeviceGetHandleByIndex(index))[0])
-    except pynvml.NVMLError:
-        return False
 
 
 def select_visible(devices: list[tuple[str, str]], visible: str | None) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.config.experiment import Experiment
@@ -22,9 +22,9 @@ from kernelgrid.spec import (
     Cell,
     Plan,
     PlannedCell,
+    Stored,
     Task,
     digest,
-    frozen,
     frozen_values,
     slug,
     to_json,
@@ -39,7 +39,7 @@ _DEFAULT_TUNINGS, _DEFAULT_UNSEEN = 200, 8
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(Stored):
     """One variant of one experiment, as its job gets it."""
 
     cells: tuple[Cell, ...]  # one for each case, with no tuning
@@ -55,15 +55,6 @@ class Search:
     shortlist: int
     same_bits: bool
     repeatable: bool
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        typed: dict[str, Any] = {
-            "cells": tuple(map(Cell.from_dict, data["cells"])),
-            "blocks": list(map(frozen_values, data["blocks"])),
-            "axes": {name: list(frozen(axis)) for name, axis in data["axes"].items()},
-        }
-        return cls(**data | typed)
 
 
 @dataclass(frozen=True)

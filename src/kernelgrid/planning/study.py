@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from kernelgrid.atomic import replacing
+from kernelgrid.atomic import write_text
 from kernelgrid.config.document import describe, read_documents
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.config.model import Config, parse_config
@@ -135,12 +135,10 @@ def load_study(path: str) -> Study:
 
 def keep(text: str, suffix: str) -> str:
     """Writes a file named by its content, in one step, since jobs of another run may be reading it."""
-    content = text.encode()
-    path = Path(PLANS, f"{hashlib.sha256(content).hexdigest()[:16]}.{suffix}")
+    path = Path(PLANS, f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.{suffix}")
     try:
-        if not path.is_file() or path.read_bytes() != content:
-            with replacing(path) as scratch:
-                scratch.write_bytes(content)
+        if not path.is_file() or path.read_bytes() != text.encode():
+            write_text(path, text)
     except OSError as error:
         raise ConfigError(f"cannot write the plan to {path.absolute()}: {error.strerror}") from error
     return str(path)

@@ -68,13 +68,12 @@ class Jobs:
             os.link(output, spare)
 
     def _provenance(self, reported: Row) -> Row:
-        planned = self.plan.environment
-        return {
-            "device": planned.device,
-            "gpu": planned.gpu,  # the child has refused to measure on any other
-            "driver": reported.get("driver"),
-            "torch_version": reported.get("torch_version", planned.torch),
-            "triton_version": reported.get("triton_version", planned.triton),
+        # The child has refused to measure on any other GPU than the planned one.
+        return self.plan.environment.columns() | {
+            **{
+                name: reported[name]
+                for name in reported.keys() & {"driver", "torch_version", "triton_version"}
+            },
             "python_version": platform.python_version(),
             "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
         }
