@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,24 +71,18 @@ class Tracker:
             self._select_in_windows(args[0], *made)
         elif followed and isinstance(result, torch.Tensor) and not result.is_floating_point():
             if traits.name in _COPIES:
-                self._follow_copy(operator, args, kwargs, result, followed)
+                self._follow_copy(partial(operator, **kwargs), args, result, followed)
             elif len(followed) == 1:
-                self._follow(operator, traits, args, kwargs, result, followed[0])
+                self._follow(partial(operator, **kwargs), traits, args, result, followed[0])
 
     def _follow(
-        self,
-        operator: Any,
-        traits: Traits,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        result: torch.Tensor,
-        indices: torch.Tensor,
+        self, operator: Any, traits: Traits, args: list[Any], result: torch.Tensor, indices: torch.Tensor
     ) -> None:
         known: Selection = self.selections[indices]
 
         def viewed(part: torch.Tensor) -> torch.Tensor:
             twin = part.new_empty_strided(part.shape, indices.stride())
-            return operator(*map_tensors(lambda _: twin.copy_(part), args), **kwargs)
+            return operator(*map_tensors(lambda _: twin.copy_(part), args))
 
         if traits.is_view:
             if traits.name != "as_strided" and 0 not in indices.stride():
@@ -96,12 +91,7 @@ class Tracker:
             self.selections[result] = known.moved(lambda part: part.reshape(result.shape))
 
     def _follow_copy(
-        self,
-        operator: Any,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        result: torch.Tensor,
-        followed: list[torch.Tensor],
+        self, operator: Any, args: list[Any], result: torch.Tensor, followed: list[torch.Tensor]
     ) -> None:
         if any(each in self.selections for each in tensors_in(args[1:])):
             return  # a second selection among the first's results, whose ties only the spread knows
@@ -113,7 +103,7 @@ class Tracker:
 
             # What the operator fills in by itself, as padding, is the same whatever it is given.
             given, blank = map_tensors(part, args[0]), map_tensors(lambda each: 0 * part(each), args[0])
-            return operator(given, *args[1:], **kwargs) - operator(blank, *args[1:], **kwargs)
+            return operator(given, *args[1:]) - operator(blank, *args[1:])
 
         is_sorted = all(self.selections[each].is_sorted for each in followed)
         self.selections[result] = Selection(**{name: copied(name) for name in _PARTS}, is_sorted=is_sorted)
@@ -174,8 +164,8 @@ def settle_ties(
     tied = inside & in_order & (alike | (gap <= slack[ours].double() + slack[partners].double()))
     # A running maximum names one place many times, and a top-k must not.
     repeated = torch.zeros_like(tied)
-    if _uses(theirs[length > 0], len(values)).max() == 1:
-        repeated = inside & (_uses(ours[inside], len(values))[ours] > 1) & (ours != theirs)
+    if theirs[length > 0].bincount(minlength=len(values)).max() == 1:
+        repeated = inside & (ours[inside].bincount(minlength=len(values))[ours] > 1) & (ours != theirs)
     return torch.where(tied & ~repeated, truth, got.long()), int(repeated.sum())
 
 
@@ -183,7 +173,3 @@ def _by_value(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """The order that sorts the elements by their row, and within it by value."""
     order = values.argsort()
     return order[rows[order].argsort(stable=True)]
-
-
-def _uses(places: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.bincount(places, minlength=count)

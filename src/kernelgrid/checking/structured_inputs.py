@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from kernelgrid.compat.torch_indexing import IndexWatch
+from kernelgrid.compat.torch_indexing import IndexWatch, is_index
 from kernelgrid.contract.operator import Operator
 from kernelgrid.failures import Unsuitable, unsuitable_for
 from kernelgrid.tensors import Inputs, bits, copy_of, map_tensors, tensors_in
@@ -73,10 +73,6 @@ def _is_mask(x: torch.Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex()) and bool(((x == 0) | (x == 1)).all())
 
 
-def _is_index(x: torch.Tensor) -> bool:
-    return x.dtype in (torch.int32, torch.int64)
-
-
 def _zero_rows(x: torch.Tensor) -> torch.Tensor | None:
     if not x.is_floating_point():
         return None
@@ -108,7 +104,7 @@ def _minus_inf_tile(x: torch.Tensor) -> torch.Tensor | None:
 
 
 def _sentinel(value: int, x: torch.Tensor) -> torch.Tensor | None:
-    if not _is_index(x) or (x.dim() > 1 and _is_mask(x)):
+    if not is_index(x) or (x.dim() > 1 and _is_mask(x)):
         return None
     steps = x.view(-1).diff()
     if x.view(-1)[0] == 0 and (steps >= 0).all() and (steps > 1).any():  # offsets, which have no such value
@@ -118,7 +114,7 @@ def _sentinel(value: int, x: torch.Tensor) -> torch.Tensor | None:
 
 
 def _repeats(x: torch.Tensor) -> torch.Tensor | None:
-    if not _is_index(x):
+    if not is_index(x):
         return None
     flat = x.view(-1)
     if (flat.diff() >= 0).all():  # it stays sorted and keeps its ends, as offsets must

@@ -106,38 +106,27 @@ def accesses(observer: Observer) -> Iterator[None]:
     def start(original: Callable[..., Any], builder: InterpreterBuilder, x: int, y: int, z: int) -> None:
         original(builder, *observer.start((x, y, z), builder.grid_dim))
 
-    def load(
-        original: Callable[..., Any],
-        builder: InterpreterBuilder,
-        ptrs: TensorHandle,
-        mask: TensorHandle,
-        other: Any,
-        *hints: Any,
-        **named_hints: Any,
-    ) -> Any:
-        modifier, *_, is_volatile = *hints, *named_hints.values()
-        tell("poll" if is_volatile or modifier in _UNCACHED else "load", ptrs, mask)
-        return original(builder, ptrs, mask, other, *hints, **named_hints)
+    def before(name: str, notify: Callable[..., None]) -> Any:
+        def notifying(original: Any, builder: InterpreterBuilder, *args: Any, **hints: Any) -> Any:
+            notify(*args, *hints.values())
+            return original(builder, *args, **hints)
 
-    def store(original: Callable[..., Any], builder: InterpreterBuilder, *args: Any) -> Any:
-        tell("store", args[0], args[2])
-        return original(builder, *args)
+        return _around(InterpreterBuilder, name, notifying)
 
-    def update(original: Callable[..., Any], builder: InterpreterBuilder, *args: Any) -> Any:
-        tell("exchange" if args[0] == ir.ATOMIC_OP.XCHG else "update", args[1], args[3])
-        return original(builder, *args)
+    def load(pointers: TensorHandle, mask: TensorHandle, other: Any, modifier: Any, *hints: Any) -> None:
+        is_volatile = hints[-1]
+        tell("poll" if is_volatile or modifier in _UNCACHED else "load", pointers, mask)
 
-    def exchange(original: Callable[..., Any], builder: InterpreterBuilder, *args: Any) -> Any:
-        tell("exchange", args[0], None)
-        return original(builder, *args)
+    def update(operation: Any, pointers: TensorHandle, values: Any, mask: TensorHandle, *_: Any) -> None:
+        tell("exchange" if operation == ir.ATOMIC_OP.XCHG else "update", pointers, mask)
 
     with (
         # From Triton 3.9, a load gets what this returns in place of the modifier, and Triton's own is None.
         patch.object(InterpreterBuilder, "get_cache_policy", lambda _, modifier, __: modifier, create=True),
         _around(InterpreterBuilder, "set_grid_idx", start),
-        _around(InterpreterBuilder, "create_masked_load", load),
-        _around(InterpreterBuilder, "create_masked_store", store),
-        _around(InterpreterBuilder, "create_atomic_rmw", update),
-        _around(InterpreterBuilder, "create_atomic_cas", exchange),
+        before("create_masked_load", load),
+        before("create_masked_store", lambda pointers, values, mask, *_: tell("store", pointers, mask)),
+        before("create_atomic_rmw", update),
+        before("create_atomic_cas", lambda pointers, *_: tell("exchange", pointers, None)),
     ):
         yield

@@ -42,12 +42,12 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _is_index(tensor: torch.Tensor) -> bool:
+def is_index(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
 
 
 def _nudged(index: torch.Tensor) -> torch.Tensor:
-    return index + (index < 0) if _is_index(index) else index
+    return index + (index < 0) if is_index(index) else index
 
 
 def _assigned_twice(name: str, args: Any, kwargs: dict[str, Any]) -> int:
@@ -57,7 +57,7 @@ def _assigned_twice(name: str, args: Any, kwargs: dict[str, Any]) -> int:
         and not (len(args) > 3 and args[3])
         and not kwargs.get("accumulate")
     ):
-        indices = [each for each in _tensors(args[1]) if _is_index(each)]
+        indices = [each for each in _tensors(args[1]) if is_index(each)]
         if not indices or args[2].numel() <= 1:  # one value for all leaves nothing to chance
             return 0
         places = torch.stack([each.flatten() for each in torch.broadcast_tensors(*indices)], dim=1)
