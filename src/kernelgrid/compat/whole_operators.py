@@ -15,7 +15,7 @@ require(torch.ops.aten.linear.default, "_schema.arguments")
 # These have no sizes of their own to speak of; their parts are matrix products.
 _SEEN_IN_PARTS = ("einsum", "tensordot")
 
-Runner = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]  # an operator, its arguments, its keywords
+Runner = Callable[..., Any]  # as `operator.call`
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,8 @@ class _Whole(DispatchMode):
         if name in _SEEN_IN_PARTS:
             with self:
                 return func.decompose(*args, **kwargs)
-        result = self.run(func, args, kwargs)
+        result = self.run(func, *args, **kwargs)
         defaults = {each.name: each.default_value for each in func._schema.arguments}
-        self.see(
-            OperatorCall(
-                name, defaults | dict(zip(defaults, args, strict=False)) | kwargs, result, func.is_view
-            )
-        )
+        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        self.see(OperatorCall(name, arguments, result, func.is_view))
         return result

@@ -25,7 +25,7 @@ class KnownValues:
         self._twins[moved] = tensor.detach().to("cpu", copy=True)
         return moved
 
-    def run(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         known = all(not each.is_meta or each in self._twins for each in tensors_in((args, kwargs)))
         try:
             result = operator(*args, **kwargs)

@@ -1,9 +1,9 @@
 """The sizes, dtypes and calls of a model's operators, as tables that an experiment's `table` reads."""
 
 import copy
+import operator
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -60,7 +60,7 @@ def shapes(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Tables:
     recorder = _Recorder(type(model).__name__)
     with _unchanged(model), _hooked(model, recorder), torch.device("meta") if on_meta else nullcontext():
         try:
-            with whole_operators(recorder.see, values.run if on_meta else _run):
+            with whole_operators(recorder.see, values.run if on_meta else operator.call):
                 model(*args, **kwargs)
         except RuntimeError as error:
             if on_meta and "meta" in str(error).lower():
@@ -69,17 +69,12 @@ def shapes(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Tables:
                     "if the model branches on its weights, run it on a real device."
                 )
             raise
-    return _tables(recorder.calls, recorder.names)
-
-
-def _run(operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return operator(*args, **kwargs)
+    return _tables(recorder.callers)
 
 
 class _Recorder:
     def __init__(self, root: str) -> None:
-        self.calls: Counter[Sized] = Counter()
-        self.names: dict[Sized, dict[str, None]] = {}
+        self.callers: dict[Sized, list[str]] = {}  # a module's name for each call
         self.modules = [(root, "")]  # those that are running: the name, and the table if it counts whole
         # Keys whose heads were repeated for grouped-query attention, and how many there were before.
         self.repeated: list[tuple[torch.Tensor, int]] = []
@@ -102,8 +97,7 @@ class _Recorder:
 
     def _add(self, found: Sized, name: str) -> None:
         if not any(table for _, table in self.modules):
-            self.calls[found] += 1
-            self.names.setdefault(found, {})[name] = None
+            self.callers.setdefault(found, []).append(name)
 
     def _heads(self, tensor: Any) -> int | None:
         return next((heads for each, heads in self.repeated if each is tensor), None)
@@ -148,10 +142,8 @@ def _hooked(model: torch.nn.Module, recorder: _Recorder) -> Iterator[None]:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         for path, module in model.named_modules():
-            if isinstance(
-                module, torch.jit.ScriptModule
-            ):  # takes no hooks, so its operators go to its parent
-                continue
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # it takes no hooks, so its operators go to its parent
             kind = type(module).__name__
             name = slug(
                 next((part for part in reversed(path.split(".")) if part and not part.isdigit()), kind)
@@ -163,16 +155,16 @@ def _hooked(model: torch.nn.Module, recorder: _Recorder) -> Iterator[None]:
         yield
 
 
-def _tables(calls: Counter[Sized], names: dict[Sized, dict[str, None]]) -> Tables:
+def _tables(callers: dict[Sized, list[str]]) -> Tables:
     records: dict[str, list[dict[str, Any]]] = {}
-    for each, count in calls.items():
-        record = {"name": ", ".join(names[each]), **dict(each.sizes), "dtype": each.dtype, "calls": count}
-        records.setdefault(each.table, []).append(record)
+    for each, names in callers.items():
+        record = {"name": ", ".join(dict.fromkeys(names)), **dict(each.sizes), "dtype": each.dtype}
+        records.setdefault(each.table, []).append(record | {"calls": len(names)})
     tables = Tables()
-    for operator in sorted(records):
-        table = pd.DataFrame(records[operator])
+    for name in sorted(records):
+        table = pd.DataFrame(records[name])
         same = [
             one for one, other in _USUALLY_EQUAL.items() if one in table and table[one].equals(table[other])
         ]
-        tables[operator] = table.drop(columns=same)
+        tables[name] = table.drop(columns=same)
     return tables
