@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from cells import DEVICE, device
 from kernelgrid.checking.given_inputs import check_given
-from kernelgrid.contract.operation import Functions
+from kernelgrid.contract.operation import Operation
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Workload:
     def check(self, inputs, kernel=None, trials=None):
         device()
         names = {"kernel": kernel or self.kernel, "reference": self.reference, **self.names}
-        return check_given(Functions(names, torch.device(DEVICE), self.backward), inputs, {}, trials)
+        return check_given(Operation(names, torch.device(DEVICE), self.backward), inputs, {}, trials)
 
 
 def in_float32(function):

@@ -10,7 +10,7 @@ from cells import DEVICE, bundled, kernel_file, run_cell
 from kernelgrid.checking import slices
 from kernelgrid.checking.patterns import name_pattern
 from kernelgrid.checking.preparation import prepare_trial
-from kernelgrid.contract.operation import Functions
+from kernelgrid.contract.operation import Operation
 from kernelgrid.spec import Tolerance
 from workloads import FP8, SDPA, Workload, attention, each, in_float32, rotary
 
@@ -316,8 +316,8 @@ def test_a_reference_that_does_not_fit_runs_in_slices(backward):
     workload = Workload(each(*GROUPED), reference, fused, backward)
     inputs, trials = workload.draw(FP32), []
     if backward:  # the gradients' shapes come from the meta device, which the stand-in does not spare
-        whole = Functions({"reference": attention, "kernel": fused}, torch.device(DEVICE), True)
-        sliced = Functions({"reference": reference, "kernel": fused}, torch.device(DEVICE), True)
+        whole = Operation({"reference": attention, "kernel": fused}, torch.device(DEVICE), True)
+        sliced = Operation({"reference": reference, "kernel": fused}, torch.device(DEVICE), True)
         trials.append(prepare_trial(sliced, whole.with_upstream(inputs)))
     assert workload.check(inputs, trials=trials)
     assert [(cut.axis, cut.parts) for cut in trials[0].reference.slicer.cuts] == [(0, 2), (1, 4)]

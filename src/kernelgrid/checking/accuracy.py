@@ -136,7 +136,7 @@ def _at_working_precision(
         "wrong_elements": int(wrong.sum()),
         "pattern": "indices that repeat" if repeats else name_pattern(wrong),
         # In an 8-bit type a right value often has the poison's bits, so the element must also be off.
-        "unwritten": int((_has_poison(raw, poison) & found.wrong).sum()),
+        "unwritten": int((has_poison(raw, poison) & found.wrong).sum()),
         "error_map": error_map(wrong, expected.name),
     }
     slight = raw.is_floating_point() and found.worst <= _SLIGHT and row["rel_error"] <= _SLIGHT * epsilon
@@ -191,10 +191,6 @@ def _kind(row: Row, even: bool, slight: bool, rounding: float, epsilon: float) -
     return "precision" if even and not leans and row["rel_error"] <= coarsest else "logic"
 
 
-def _has_poison(values: torch.Tensor, poison: int) -> torch.Tensor:
+def has_poison(values: torch.Tensor, poison: int) -> torch.Tensor:
     element = torch.full((values.itemsize,), poison, dtype=torch.uint8, device="cpu").view(values.dtype)
     return bits(values) == bits(element).item()
-
-
-def still_poisoned(values: torch.Tensor, eager: torch.Tensor, poison: int) -> torch.Tensor:
-    return _has_poison(values, poison) & ~_has_poison(eager, poison)

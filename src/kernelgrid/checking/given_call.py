@@ -15,7 +15,7 @@ from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import Verdict, limits_for
 from kernelgrid.compat import interpreter
 from kernelgrid.contract.module_parameters import with_parameters_as_inputs
-from kernelgrid.contract.operation import Functions
+from kernelgrid.contract.operation import Operation
 from kernelgrid.contract.switches import switches_restored
 from kernelgrid.spec import label
 from kernelgrid.tensors import Inputs, copy_of, dtype_name, map_tensors, same_bits, tensors_in
@@ -47,10 +47,10 @@ class GivenCall:
     def interpreted(self) -> bool:
         return self.device.type == "cpu" or bool(triton.knobs.runtime.interpret)
 
-    def operation(self, kernel: Function) -> Functions:
+    def operation(self, kernel: Function) -> Operation:
         """Without a reference, the kernel itself names the inputs."""
         names = {"kernel": kernel, "reference": kernel if self.reference is None else self.reference}
-        return Functions({**self.declared, **names}, self.device, self.backward)
+        return Operation({**self.declared, **names}, self.device, self.backward)
 
     def verdict(self, kernel: Function, trials: list[Trial]) -> Verdict:
         verdict = check_given(self.operation(kernel), self.inputs, self.tuning, trials)

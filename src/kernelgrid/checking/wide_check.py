@@ -6,21 +6,22 @@ time, and may differ from it a few times as much as it does on a small input.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from kernelgrid.checking.accuracy import still_poisoned
+from kernelgrid.checking.accuracy import has_poison
 from kernelgrid.checking.guarded_call import output_layouts
 from kernelgrid.checking.guards import GuardAllocations, Guarded
-from kernelgrid.contract.operator import Operator
+from kernelgrid.contract.operator import Operator, draw
 from kernelgrid.device import Device
 from kernelgrid.failures import KernelFault, StrayWrite, Unsuitable, describe, unsuitable_for
-from kernelgrid.tensors import Inputs, copy_of, flat, real_valued, tensors_in
+from kernelgrid.spec import Cell
+from kernelgrid.tensors import copy_of, flat, real_valued, tensors_in
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # the kernel's result and eager's
+Report = Callable[..., None]  # is told each `stage`
 
 _CHUNK = 1 << 26
 _POISON = 0x7B
@@ -29,22 +30,15 @@ _MARGIN = 8
 _LEAST, _MOST = 2**-9, 0.5
 
 
-def check_wide(
-    small: Operator,
-    wide: Operator,
-    tuning: dict[str, Any],
-    draw: Callable[[Operator], Inputs],
-    device: Device,
-    enter: Callable[[str], None],
-) -> None:
+def check_wide(small: Operator, wide: Operator, cell: Cell, device: Device, report: Report) -> None:
     """The two operators differ in their first size only. Raises KernelFault or Unsuitable."""
     try:
-        pairs, small_bytes = _run(small, tuning, draw, device, enter)
+        pairs, small_bytes = _run(small, cell, device, report)
         limits = [_limit(*pair) for pair in pairs]
         needed, free = small_bytes * wide.case.shape[0] / small.case.shape[0], _free_bytes(device)
         if needed > free:
             raise Unsuitable(f"needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free")
-        pairs, _ = _run(wide, tuning, draw, device, enter)
+        pairs, _ = _run(wide, cell, device, report)
         for index, (pair, limit) in enumerate(zip(pairs, limits, strict=True)):
             _require_close(*pair, limit, "the output" if len(pairs) == 1 else f"output {index}")
     except torch.OutOfMemoryError as error:
@@ -56,31 +50,25 @@ def _free_bytes(device: Device) -> int:
     return psutil.virtual_memory().available if device.type == "cpu" else device.api.mem_get_info()[0]
 
 
-def _run(
-    operator: Operator,
-    tuning: dict[str, Any],
-    draw: Callable[[Operator], Inputs],
-    device: Device,
-    enter: Callable[[str], None],
-) -> tuple[list[Pair], int]:
+def _run(operator: Operator, cell: Cell, device: Device, report: Report) -> tuple[list[Pair], int]:
     """The results, then the inputs updated in place; and the bytes that all of it takes."""
-    enter("the reference")
+    report(stage="the reference")
     with unsuitable_for("inputs()"):
-        inputs = draw(operator)
+        inputs = draw(operator, cell.seed)
     updated = operator.in_place(inputs)
     theirs = copy_of(inputs) if updated else inputs
     with unsuitable_for("the reference"):
         returned = tensors_in(operator.reference(*theirs))
         device.synchronize()
 
-    enter("the first check")
+    report(stage="the first check")
     layouts = output_layouts(inputs, returned) if operator.takes_out else []
     buffers = [Guarded("the output", each.nbytes, operator.case.device) for each in layouts]
     for buffer in buffers:
         buffer.fill(_POISON)
     out = [buffer.view(layout) for buffer, layout in zip(buffers, layouts, strict=True)]
     with GuardAllocations(operator.case.device, _POISON) as allocations:
-        result = operator.kernel(tuning, out if operator.takes_out else None)(*inputs)
+        result = operator.kernel(cell.tuning, out if operator.takes_out else None)(*inputs)
     device.synchronize()
     for buffer in buffers + allocations.buffers:
         if message := buffer.stray_write():
@@ -118,7 +106,7 @@ def _require_close(got: torch.Tensor, eager: torch.Tensor, limit: float, name: s
         off = _distances(ours, theirs) > limit
         if found := int(off.sum()):
             count += found
-            unwritten += int((off & still_poisoned(ours, theirs, _POISON)).sum())
+            unwritten += int((off & has_poison(ours, _POISON) & ~has_poison(theirs, _POISON)).sum())
             first = start + int(off.byte().argmax()) if first is None else first
     if first is not None:
         index = ", ".join(map(str, np.unravel_index(first, shape)))

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -53,10 +53,6 @@ class KernelFile:
     module: ModuleType
     switches: dict[str, Any]  # as the file's import left them
     variant: str = DEFAULT_VARIANT
-
-    def select(self, variant: str) -> "KernelFile":
-        """The same file, with another of its functions as the kernel."""
-        return replace(self, variant=variant)
 
     @property
     def kernel(self) -> Callable[..., Any]:

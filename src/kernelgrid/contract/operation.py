@@ -1,9 +1,7 @@
 """A kernel and its reference, brought to one calling convention."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,16 +20,19 @@ from kernelgrid.wording import CALL, Wording
 UPSTREAM = "grad"
 
 
-class Operation(ABC):
-    device: torch.device
-    backward: bool
-    wording: Wording
-    # Released kernel files count on a list or dict being constant, unless DIFFERENTIATE names it.
-    differentiates_containers = False
+class Operation:
+    differentiates_containers = True
 
-    @abstractmethod
+    def __init__(
+        self, names: Mapping[str, Any], device: torch.device, backward: bool = False, wording: Wording = CALL
+    ) -> None:
+        """`names` holds what a kernel file would define."""
+        self.names, self.device, self.backward, self.wording = names, device, backward, wording
+        self._prepared: list[Mapping[str, Any]] = []
+
     def declared(self, name: str, default: Any = None) -> Any:
         """`kernel`, `reference`, or one of a kernel file's optional names."""
+        return default if self.names.get(name) is None else self.names[name]
 
     @property
     def takes_out(self) -> bool:
@@ -135,10 +136,6 @@ class Operation(ABC):
             raise FileError("kernel_arguments() must return a dict of keyword arguments")
         self._prepared[:] = [arguments]
 
-    @cached_property
-    def _prepared(self) -> list[Mapping[str, Any]]:
-        return []
-
     def kernel(self, tuning: dict[str, Any], out: list[torch.Tensor] | None) -> Callable[..., Any]:
         """A function of the inputs alone, which returns the kernel's results."""
         if names_a_config(tuning):
@@ -189,20 +186,6 @@ class Operation(ABC):
             result, gradients = result[0] if count == 1 else tuple(result[:count]), result[count:]
         wants_inputs = "*" in str(signature_of(canonical)) or len(parameter_names(canonical)) > 1
         return canonical(result, *inputs[: len(inputs) - self.backward] * wants_inputs), gradients
-
-
-@dataclass(frozen=True)
-class Functions(Operation):
-    """An operation without a file. `names` holds what a kernel file would define."""
-
-    names: Mapping[str, Any]
-    device: torch.device
-    backward: bool = False
-    wording: Wording = CALL
-    differentiates_containers = True
-
-    def declared(self, name: str, default: Any = None) -> Any:
-        return default if self.names.get(name) is None else self.names[name]
 
 
 def _layouts(function: Callable[..., Any], inputs: Inputs) -> tuple[list[torch.Tensor], Any]:

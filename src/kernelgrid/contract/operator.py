@@ -1,7 +1,6 @@
 """The operation that a kernel file defines, for one case."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,27 +9,21 @@ import torch
 from kernelgrid.contract.kernel_file import Case, KernelFile
 from kernelgrid.contract.operation import Operation
 from kernelgrid.failures import FileError
-from kernelgrid.tensors import Inputs
+from kernelgrid.tensors import Inputs, map_tensors
 from kernelgrid.wording import STUDY, Wording
 
 
-@dataclass(frozen=True)
 class Operator(Operation):
-    file: KernelFile
-    case: Case
-    wording: Wording = STUDY
+    # Released kernel files count on a list or dict being constant, unless DIFFERENTIATE names it.
+    differentiates_containers = False
+
+    def __init__(self, file: KernelFile, case: Case, wording: Wording = STUDY) -> None:
+        super().__init__({}, case.device, case.backward, wording)
+        self.file, self.case = file, case
 
     def declared(self, name: str, default: Any = None) -> Any:
         found = self.file.kernel if name == "kernel" else self.file.optional(name, default)
         return partial(found, self.case) if found and name == "kernel_arguments" else found
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self.case.device
-
-    @property
-    def backward(self) -> bool:  # type: ignore[override]
-        return self.case.backward
 
     @property
     def baseline(self) -> Callable[..., Any]:
@@ -44,9 +37,10 @@ class Operator(Operation):
             notes = ["no parameter's gradient is checked; return the weights from inputs()"] * trained
         return [*super().notes(inputs), *(notes or [])]
 
-    def draw_inputs(self, seed: int) -> Inputs:
-        torch.manual_seed(seed)
-        drawn = self.file.module.inputs(self.case)
-        if drawn is None:
-            raise FileError("inputs() returned nothing; return the kernel's arguments as a tuple")
-        return tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
+
+def draw(operator: Operator, seed: int) -> Inputs:
+    torch.manual_seed(seed)
+    if (drawn := operator.file.module.inputs(operator.case)) is None:
+        raise FileError("inputs() returned nothing; return the kernel's arguments as a tuple")
+    inputs = tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
+    return operator.with_upstream(map_tensors(torch.Tensor.detach, inputs))

@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from kernelgrid.checking import structured_inputs
@@ -16,7 +15,7 @@ from kernelgrid.contract.operator import Operator
 from kernelgrid.failures import FileError, KernelFault, Unsuitable, unsuitable_for
 from kernelgrid.planning.probes import BEYOND_INT32, POSITIONS, WIDE, shrunk
 from kernelgrid.runner.builds import watch_builds
-from kernelgrid.runner.session import Report, Session, attempt, draw
+from kernelgrid.runner.session import Report, Session, attempt, draw, open_operator
 from kernelgrid.spec import Cell, label
 from kernelgrid.tensors import tensors_in
 
@@ -80,14 +79,11 @@ def _trials(operator: Operator, cell: Cell) -> list[tuple[str, Trial]]:
 
 
 def _reshaped(operator: Operator, cell: Cell, shape: tuple[int, ...]) -> Operator:
-    return replace(
-        operator, case=operator.file.case(replace(cell.case, shape=shape), cell.environment.device)
-    )
+    return open_operator(replace(cell, case=replace(cell.case, shape=shape)), operator.wording)
 
 
 def _check_wide(session: Session, cell: Cell, operator: Operator, report: Report) -> None:
     first, *rest = cell.case.shape
-    drawn = partial(draw, seed=cell.seed)
     if cell.case.dim_names:
         report(stage="the reference")
         small, wide = operator, _reshaped(operator, cell, (first * _growth(operator, cell), *rest))
@@ -95,7 +91,7 @@ def _check_wide(session: Session, cell: Cell, operator: Operator, report: Report
     else:
         small, wide = _reshaped(operator, cell, (max(shrunk(cell.case.shape)[0], 1), *rest)), operator
     with sizes_of_our_choice() if cell.case.dim_names else nullcontext():
-        check_wide(small, wide, cell.tuning, drawn, session.device, lambda stage: report(stage=stage))
+        check_wide(small, wide, cell, session.device, report)
     report(checks=[])
 
 

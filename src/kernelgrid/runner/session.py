@@ -3,21 +3,19 @@
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import torch
 
 from kernelgrid import failures
 from kernelgrid.checking.trial import Trial
 from kernelgrid.compat import interpreter
 from kernelgrid.contract import kernel_file
 from kernelgrid.contract.operator import Operator
+from kernelgrid.contract.operator import draw as draw
 from kernelgrid.device import Device
 from kernelgrid.runner import loads
 from kernelgrid.runner.messages import Report as Report
 from kernelgrid.spec import Cell, digest, to_json
-from kernelgrid.tensors import Inputs, map_tensors
 from kernelgrid.wording import STUDY, Wording
 
 
@@ -46,13 +44,8 @@ class Session:
 
 
 def open_operator(cell: Cell, wording: Wording = STUDY) -> Operator:
-    file = kernel_file.load(cell.source.path).select(cell.variant)
+    file = replace(kernel_file.load(cell.source.path), variant=cell.variant)
     return Operator(file, file.case(cell.case, cell.environment.device, wording), wording)
-
-
-def draw(operator: Operator, seed: int) -> Inputs:
-    inputs = map_tensors(torch.Tensor.detach, operator.draw_inputs(seed))
-    return operator.with_upstream(inputs)
 
 
 def attempt(
