@@ -43,7 +43,7 @@ def peers(x: torch.Tensor, weight: torch.Tensor, eps: float) -> dict[str, Callab
 @triton.jit
 def _chunks(N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     """The columns of each chunk."""
-    found = ()
+    found: tl.tuple = ()
     for start in tl.static_range(0, N, CHUNK):
         found += (start + tl.arange(0, CHUNK)[None, :],)
     return found
@@ -110,7 +110,7 @@ def _rms_norm_backward(
             products += values[index].to(tl.float32) * gradients[index] * weights[index]
         scale = tl.where(row < m, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / N + eps), 0.0)
         along = tl.sum(products, 1, keep_dims=True) * scale / N
-        grown = ()
+        grown: tl.tuple = ()
         for index in tl.static_range(len(chunks)):
             normed, gradient = values[index] * scale, gradients[index].to(tl.float32)
             result = ((gradient * weights[index] - normed * along) * scale).to(x_gradient.dtype.element_ty)

@@ -204,7 +204,7 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        return _one_pass(*ctx.saved_tensors, upstream.contiguous(), *ctx.tuning), None
+        return _one_pass(ctx.saved_tensors[0], upstream.contiguous(), *ctx.tuning), None
 
 
 def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 2048) -> Any:

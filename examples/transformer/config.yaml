@@ -1,26 +1,55 @@
 # The bundled operators at a transformer's sizes. From the repository's root:
-#   snakemake --cores 8 --directory examples/transformer all
-# Without a GPU, the same command checks them on shrunken cases. search.yaml made dispatcher.py.
+#   snakemake --cores all --directory examples/transformer all export
+# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H200's export.
+# The tuning `none` leaves every choice to the kernel.
 
 baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile would only call
 
 experiments:
-  - &rows
-    kernel: cross_entropy
+  - kernel: cross_entropy
     dims: {M: 8192, N: [128256, 50257]}
-    dtypes: [bfloat16]
+    dtypes: &half [bfloat16]
     backward: true
+    blocks: [none, {block: 4096, num_warps: 8}]
+    baselines: &all [eager, compile, max_autotune, peers]
+
   - kernel: softmax
-    dims: {M: 16384, N: 4096}
-    dtypes: [bfloat16]
-    backward: true
+    table: cases/softmax.csv
+    dtypes: *half
+    blocks: [none, {split: 4096}]
+    baselines: *all
+
   - kernel: rms_norm
-    dims: {M: 16384, N: 4096}
-    dtypes: [bfloat16]
+    table: cases/rms_norm.csv
+    dtypes: *half
+    blocks: [none, {per_thread: 32}]
+    baselines: *all
+  - kernel: rms_norm
+    table: cases/rms_norm_backward.csv
+    dtypes: *half
     backward: true
+    blocks: [none, {per_thread: 32}]
+    baselines: *all
+
   - kernel: decode_attention
-    dims: {B: 16, H: 32, H_kv: 8, S: 4096, D: 128}
-    dtypes: [bfloat16]
+    table: cases/decode_attention.csv
+    dtypes: *half
+    blocks: [none, {block_n: 64, num_warps: 2, num_stages: 1}]
+
+  - kernel: attention
+    table: cases/attention.csv
+    dtypes: *half
+
+  - &layers
+    kernel: linear
+    name: layers
+    dims: {M: [1, 8, 16, 64, 100, 256, 600, 1024, 2500, 4096]}
+    table: cases/layers.csv
+    dtypes: *half
+    blocks: [none, {design: persistent}]
+  - <<: *layers
+    blocks: [{design: streaming}, {design: pipelined}]
+    where: M <= 256
 
   # One step of Llama-3-8B, from the tables that make_tables.py wrote. The plain product is there to compare.
   - &step

@@ -257,3 +257,16 @@ def test_the_docs_name_every_key():
     assert [
         key for model in models for key in model.model_fields if not re.search(rf"[`.]{key}`", page)
     ] == []
+
+
+def test_an_experiment_has_its_own_baselines_and_a_shared_case_gets_them_all(planned):
+    text = """
+baselines: [eager]
+experiments:
+  - {kernel: add, shapes: [[4], [5]], dtypes: float16, blocks: 16}
+  - {kernel: add, shapes: [[5], [6]], dtypes: float16, blocks: 32, baselines: Max-Autotune}
+  - {kernel: add, shapes: [[7]], dtypes: float16, baselines: []}
+"""
+    cells = [each.cell for each in planned(text).plan.cells]
+    both = ("eager", "max_autotune")
+    assert [cell.timing.baselines for cell in cells] == [("eager",), both, both, ("max_autotune",), ()]

@@ -110,10 +110,10 @@ def limits(run: Run, cells: pd.DataFrame) -> pd.DataFrame:
 def lost_baselines(run: Run, cells: pd.DataFrame) -> list[str]:
     """For each cell, the baselines that should have a time and have none, comma-separated.
 
-    Earlier releases left at most a note. Every cell of a run is asked for the same built-in baselines.
+    Earlier releases left at most a note, and asked every cell of a run for the same built-in baselines.
     """
     timed = device_times(run).groupby("cell")["provider"].agg(set)
-    asked = BUILT_IN & set(run.measurements["provider"])
+    asked = set() if run.records_lost_baselines else BUILT_IN & set(run.measurements["provider"])
     checked = run.validation.drop_duplicates("cell").set_index("cell").loc[cells["cell"]]
     lost = []
     for row in checked.itertuples():

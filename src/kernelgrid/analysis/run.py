@@ -48,6 +48,7 @@ class Run:
     ceilings: pd.DataFrame
     searches: tuple[Search, ...] = ()
     counters: pd.DataFrame = dataclasses.field(default_factory=read_counters)
+    records_lost_baselines: bool = True
 
     @property
     def kernels(self) -> list[str]:
@@ -105,12 +106,15 @@ class Run:
 
 
 def load_run(folder: str | Path) -> Run:
-    frames = {}
+    tables = {}
     for name, columns in TABLES.items():
         path = Path(folder, f"{name}.parquet")
-        table = columns.empty_table() if name in _OPTIONAL and not path.exists() else read_table(path)
-        frames[name] = _frame(table, columns)
-    run = Run(**frames, searches=_searches(Path(folder, SEARCH_FILE)))
+        tables[name] = columns.empty_table() if name in _OPTIONAL and not path.exists() else read_table(path)
+    run = Run(
+        **{name: _frame(table, TABLES[name]) for name, table in tables.items()},
+        searches=_searches(Path(folder, SEARCH_FILE)),
+        records_lost_baselines="lost_baselines" in tables["validation"].column_names,
+    )
     if not set(run.measurements["cell"]) <= set(run.validation["cell"]):
         raise StoreError(f"measurements.parquet and validation.parquet in {folder} are from different runs")
     return run

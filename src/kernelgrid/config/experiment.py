@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, WrapValidator
 
 from kernelgrid import spelling
-from kernelgrid.config.fields import STRICT, Keyword, OrEmpty, Text, Texts, Truth
+from kernelgrid.config.fields import STRICT, Baselines, Keyword, OrEmpty, Text, Texts, Truth
 from kernelgrid.config.tuning import range_sizes
 from kernelgrid.spec import DEFAULT_VARIANT
 from kernelgrid.spelling import unknown
@@ -135,6 +135,7 @@ class Experiment(BaseModel):
     # As written: how to read each follows from the kernel file's default, which is not known yet.
     options: Annotated[dict[Keyword, Any], OrEmpty] = {}
     backward: WordAxis[Truth] = [False]
+    baselines: Baselines | None = None  # in place of the config's
     search: Truth = True  # whether `snakemake tune` may put a search's finalists in place of the whole grid
     dispatcher: Text = ""  # a file from `snakemake export`, which then gives each case its tuning
 

@@ -16,6 +16,13 @@ def _text(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
+def _baseline(value: Any) -> str:
+    known = "eager", "compile", "max_autotune", "peers"
+    if (name := str(value).strip().lower().replace("-", "_")) not in known:
+        raise ValueError(spelling.unknown("baseline", value, known))
+    return name
+
+
 OrEmpty = BeforeValidator(lambda value: {} if value is None else value)
 ListOrEmpty = BeforeValidator(lambda value: [] if value is None else spelling.listed(value))
 Keyword = Annotated[str, PlainValidator(spelling.identifier)]
@@ -27,3 +34,4 @@ CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(spelling.who
 Positive = Annotated[float, Field(gt=0), BeforeValidator(spelling.real)]
 Limit = Annotated[float, Field(ge=0), BeforeValidator(spelling.real)]
 Truth = Annotated[bool, PlainValidator(spelling.truth)]
+Baselines = Annotated[list[Annotated[str, PlainValidator(_baseline)]], BeforeValidator(spelling.words)]

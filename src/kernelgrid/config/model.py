@@ -12,6 +12,7 @@ from kernelgrid.config.errors import ConfigError, Location
 from kernelgrid.config.experiment import Experiment
 from kernelgrid.config.fields import (
     STRICT,
+    Baselines,
     Count,
     CountOrZero,
     Dtype,
@@ -36,13 +37,6 @@ def _device(value: Any) -> Any:
     return "cuda" if _lower(value) == "gpu" else _lower(value)
 
 
-def _baseline(value: Any) -> str:
-    known, name = ("eager", "compile", "max_autotune", "peers"), str(_lower(value)).replace("-", "_")
-    if name not in known:
-        raise ValueError(unknown("baseline", value, known))
-    return name
-
-
 def _gpus(value: Any) -> int | str:
     if _lower(value) == "all":
         return "all"
@@ -58,7 +52,6 @@ def _launch(value: Any) -> Any:
 
 
 Lower = BeforeValidator(_lower)
-Baseline = Annotated[str, PlainValidator(_baseline)]
 OrNull = BeforeValidator(lambda value: None if spelling.is_null(value) else value)
 
 
@@ -98,7 +91,7 @@ class Config(_Model):
     seed: CountOrZero = 0
     isolation: Annotated[Literal["worker", "process"], Lower] = "worker"
     timing: Annotated[TimingSettings, OrEmpty] = TimingSettings()
-    baselines: Annotated[list[Baseline], BeforeValidator(spelling.words)] = list(Timing.baselines)
+    baselines: Baselines = list(Timing.baselines)
     allow_unchecked: Truth = False  # whether `all` may pass with no cell checked
     interpreter_max_elements: CountOrZero = 20_000
     max_cells: Count = 200_000

@@ -59,17 +59,14 @@ class BlockMask:
 
     def strips(self, height: int, width: int, most_tiles: int) -> Strips:
         if (key := (height, width, most_tiles)) not in self._strips:
-            groups, *tables = (
-                torch.tensor(each, device=self.device)
-                for each in _cut(*_gather(self.mask, height, width), width, most_tiles)
-            )
+            cut = _cut(_gather(self.mask, height, width), width, most_tiles)
+            groups, *tables = (torch.tensor(each, device=self.device) for each in cut)
             self._strips[key] = Strips(groups, Tiles(*tables))
         return self._strips[key]
 
 
-def _cut(
-    counts: np.ndarray, columns: np.ndarray, slots: np.ndarray, width: int, most_tiles: int
-) -> tuple[np.ndarray, ...]:
+def _cut(gathered: tuple[np.ndarray, ...], width: int, most_tiles: int) -> tuple[np.ndarray, ...]:
+    counts, columns, slots = gathered
     length = min(width * most_tiles, columns.shape[1]) or width
     groups, nths = np.nonzero(np.arange(0, columns.shape[1], length) < counts[:, None])
     missing = (0, -columns.shape[1] % length)

@@ -150,7 +150,8 @@ def _multiply(
         batch, row, column = _corner(tile, sizes, GROUPS * GROUP_ROWS, WIDTH)
         sums = [_zeros(each.shape[2]) for each in b_tiles]
         for step in range(steps):
-            place, started = hopper.wait_until_full(full, turn), ()
+            place = hopper.wait_until_full(full, turn)
+            started: gl.tuple = ()
             a = hopper.as_matrix(a_tiles.index(place * GROUPS + GROUP))
             for piece in gl.static_range(len(sums)):
                 b = hopper.as_matrix(b_tiles[piece].index(place)).permute((1, 0))

@@ -12,7 +12,7 @@ from kernelgrid.planning import searches
 from kernelgrid.planning.cases import Cases
 from kernelgrid.planning.declarations import KernelFile
 from kernelgrid.planning.space import Choice, TuningSpace
-from kernelgrid.spec import CaseSpec, Cell, Environment, Task, frozen_values, variant_name
+from kernelgrid.spec import CaseSpec, Cell, Environment, Task, Timing, frozen_values, variant_name
 
 _FEW_TUNINGS = 16  # so few are all measured, also by `tune`
 _SAMPLED = 6  # of a larger space, `tune` checks this many where there is no GPU
@@ -30,7 +30,8 @@ class Situation:
     conda: str
     tuning: bool  # whether `tune` is a target
     note: Callable[[str], None]
-    cell_of: Callable[[KernelFile, CaseSpec, Choice], Cell]
+    timing: Timing
+    cell_of: Callable[[KernelFile, CaseSpec, Choice, Timing], Cell]
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _searched(
     for variant in space.variants:
         # This also has a mistake in `where` reported now, with its line.
         if searches.allows_any(space, cases, variant):
-            cells = [situation.cell_of(file, case, (variant, {})) for case in cases]
+            cells = [situation.cell_of(file, case, (variant, {}), situation.timing) for case in cases]
             tasks.append(searches.plan_search(situation.config, experiment, space, cells, situation.conda))
     if not tasks:
         raise ConfigError("it holds for no case and tuning of this experiment", ("where",))

@@ -42,6 +42,7 @@ class Grid:
     file: KernelFile
     cases: Cases
     space: TuningSpace
+    baselines: list[str]
     narrowed: Narrowed | None = None  # what is measured in place of the whole space
 
     @property
@@ -61,7 +62,8 @@ def read_grids(config: Config, study: Path, paths: dict[str, Path]) -> list[Grid
         with _within_experiment(index):
             file = files[kernel]
             cases = read_cases(experiment, kernel, file, study)
-            grids.append(Grid(experiment.name, file, cases, read_space(experiment, file)))
+            baselines = config.baselines if experiment.baselines is None else experiment.baselines
+            grids.append(Grid(experiment.name, file, cases, read_space(experiment, file), baselines))
     return grids
 
 
@@ -86,16 +88,12 @@ def make_plan(
     if not grids and config.launch is None:
         raise ConfigError("there is nothing to measure; add an experiment", ("experiments",))
     harness = measuring_code_digest()
-    timing = Timing(
-        **config.timing.model_dump(),
-        isolation=config.isolation,
-        baselines=tuple(sorted(set(config.baselines))),
-    )
+    timing = Timing(**config.timing.model_dump(), isolation=config.isolation)
 
-    def cell_of(file: KernelFile, case: CaseSpec, choice: Choice) -> Cell:
+    def cell_of(file: KernelFile, case: CaseSpec, choice: Choice, timing: Timing) -> Cell:
         return Cell(case, choice[1], file.source, environment, harness, timing, config.seed, choice[0])
 
-    situation = Situation(config, environment, study, conda, tuning, note, cell_of)
+    situation = Situation(config, environment, study, conda, tuning, note, timing, cell_of)
     for index, (grid, experiment) in enumerate(zip(grids, config.experiments, strict=True)):
         with _within_experiment(index):
             grids[index] = replace(
@@ -171,12 +169,17 @@ def _cells(situation: Situation, grids: list[Grid]) -> Iterator[PlannedCell]:
     limit = config.interpreter_max_elements if environment.device == "cpu" else None
     by_kernel: dict[str, dict[str, dict[str, PlannedCell]]] = {}
     rows: dict[str, Workload] = {}
-    for grid, workload, choices in list(_expand(grids, config.max_cells)):
+    expanded = list(_expand(grids, config.max_cells))
+    baselines: dict[str, set[str]] = {}  # a case's tunings must meet the same ones, or their ratios differ
+    for grid, workload, _ in expanded:
+        baselines.setdefault(repr(workload.case), set()).update(grid.baselines)
+    for grid, workload, choices in expanded:
         case = workload.case
+        timing = replace(situation.timing, baselines=tuple(sorted(baselines[repr(case)])))
         if workload.calls is not None or workload.name:
             step = "" if workload.calls is None else f"{grid.name} {workload.step}".strip()
             rows.setdefault(repr(case), replace(workload, step=step))
-        cells = (situation.cell_of(grid.file, case, choice) for choice in choices)
+        cells = (situation.cell_of(grid.file, case, choice, timing) for choice in choices)
         by_case = by_kernel.setdefault(case.kernel, {})
         for each in _planned(case, list(cells), grid, limit):
             by_case.setdefault(repr(each.cell.case), {}).setdefault(each.cell.key, each)
