@@ -172,3 +172,37 @@ def test_a_batch_on_the_grids_second_dimension_fails(tmp_path):
     status, reason = probe(kernel_file(tmp_path, source), "long_batch", tuning={"block": 64})
     assert status == "error"
     assert "invalid argument" in reason
+
+
+MASKED = """
+import torch
+
+def inputs(case):
+    return torch.randn(case.shape, dtype=case.dtype, device=case.device),
+
+def reference(x):
+    return (x * (torch.arange(x.size(1), device=x.device) < x.size(1) // 2)).{0}(1)
+
+def kernel(x):
+    return {1}
+"""
+
+
+@pytest.mark.parametrize(
+    ("reduction", "result", "status"),
+    [
+        ("sum", "x[:, : x.size(1) // 2].sum(1)", "ok"),
+        ("sum", "x[:, : x.size(1) // 2].nansum(1)", "wrong"),
+        ("amax", "x[:, : x.size(1) // 2].amax(1).clamp(min=0)", "ok"),
+        ("amax", "x[:, : x.size(1) // 2].nan_to_num(0, torch.inf).amax(1).clamp(min=0)", "wrong"),
+    ],
+)
+def test_a_nan_is_demanded_only_where_the_result_depends_on_it(tmp_path, reduction, result, status):
+    path = kernel_file(tmp_path, MASKED.format(reduction, result))
+    assert outcome(make_cell(path, (64, 16), "float32", {}, edge="nonfinite"))[0] == status
+
+
+def test_values_that_leave_the_reference_only_nan_accuse_nobody(tmp_path):
+    path = kernel_file(tmp_path, formula("x * x / (x * x)", "x * 0"))
+    assert probe(path, "huge", "float32", None) == ("skipped", "the reference overflows, and gives only NaN")
+    assert probe(path, "negative", "float32", None)[0] == "wrong"

@@ -3,10 +3,12 @@
 import json
 import runpy
 
+import pyarrow.parquet as pq
 import pytest
 
 from kernelgrid.analysis.changes import compare_runs
 from kernelgrid.analysis.export import export_tunings
+from kernelgrid.analysis.ranking import best_cases, rank_cells
 from kernelgrid.analysis.run import load_run
 from kernelgrid.config.comparison import Comparison
 from kernelgrid.report import markdown, terminal
@@ -102,7 +104,7 @@ def test_a_step_weighs_cases_by_their_calls_and_never_adds_up_alternatives(tmp_p
     ("how", "said"),
     [
         ({"others": {"eager": 80.0}, "lost_baselines": "compile,rival"}, "without rival in 1 of 2 cases"),
-        ({"others": {"eager": 80.0}}, "without compile in 1 of 2 cases"),
+        ({"others": {"eager": 80.0}}, None),  # its experiment did not ask for more
         ({"notes": "rival was not timed: ValueError"}, "without rival in 1 of 2 cases"),
         ({"by_provider": {"compile": {"flags": "upcast"}}}, "a wider type than its inputs in 1 of 2 cases"),
         (
@@ -188,3 +190,11 @@ def test_a_run_that_skipped_every_cell_fails(tmp_path, statuses, allowed, fails)
     verdict = Verdict(findings_of(tmp_path, cells, environment=CPU, launch=True), allow_unchecked=allowed)
     reasons = terminal.reasons_to_fail(verdict)
     assert bool(reasons) == ("allow_unchecked" in reasons) == fails
+
+
+def test_a_run_that_recorded_no_losses_lacks_what_its_other_cells_have(tmp_path):
+    folder = write_run(tmp_path, [cell(shape=(1,)), cell(shape=(2,), others={"eager": 80.0})])
+    file = folder / "validation.parquet"
+    pq.write_table(pq.read_table(file).drop_columns("lost_baselines"), file)
+    run = load_run(folder)
+    assert list(best_cases(run, rank_cells(run))["lacks"]) == ["", "compile"]

@@ -19,7 +19,7 @@ from kernelgrid.tensors import Inputs, fingerprint, flat, floats_in, layout_of, 
 _STEP = 32
 
 
-def prepare_trial(operation: Operation, inputs: Inputs) -> Trial:
+def prepare_trial(operation: Operation, inputs: Inputs, planted_nonfinite: bool = False) -> Trial:
     with own_memory("the truth"):
         reference = Reference(operation, inputs)
         eagers = reference.eager()
@@ -30,6 +30,9 @@ def prepare_trial(operation: Operation, inputs: Inputs) -> Trial:
         _find_truth(trial, eagers)
         has_gaps = trial.truth and trial.truth.survey.leaves_gaps
         gaps: Any = reference.unwritten() if has_gaps else [None] * len(eagers)
+        if planted_nonfinite:
+            pairs = zip(gaps, reference.leaks(eagers), strict=True)
+            gaps = [leak if gap is None else gap | leak for gap, leak in pairs]
         for position, name in _names(reference, eagers).items():
             ignored = gaps[position] if gaps[position] is not None and gaps[position].any() else None
             trial.expected.append(_expect(trial, name, position, eagers[position], ignored))

@@ -1,6 +1,7 @@
 """Every way in which a check runs the reference: as it is, in float64, and jiggled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,13 +16,25 @@ from kernelgrid.checking.truth import Survey, Wide, Widening
 from kernelgrid.contract.operation import Operation
 from kernelgrid.contract.result_forms import form_of, result_tensors
 from kernelgrid.failures import FileError, Unsuitable
-from kernelgrid.tensors import Inputs, bits, copy_of, flat, generator_states, layout_of, same_bits, tensors_in
+from kernelgrid.tensors import (
+    Inputs,
+    bits,
+    copy_of,
+    flat,
+    floats_in,
+    generator_states,
+    layout_of,
+    same_bits,
+    tensors_in,
+)
 
 _FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz})
 # Beyond a tensor of this many elements, the jiggled runs are in float32, which halves their time and memory.
 _LARGE = 1 << 27
 # With 8 runs, the odds that an element's spread reads ten times too low are near 1e-9.
 _RUNS, _RUNS_IF_SLOW, _SLOW_WORK = 8, 4, 1 << 35
+_USUAL, _FAR = 0.5, 400.0  # among drawn values, and beyond them within the range of fp8
+_MOST_PLANTED = 32  # more values that are not finite belong to the input, as in a mask
 _SEED = 1 << 40  # none that inputs are drawn with
 
 
@@ -102,6 +115,28 @@ class Reference:
             b.isnan() & ~a.isnan() if a.is_floating_point() else bits(a) != bits(b)
             for a, b in zip(zeros, ones, strict=True)
         ]
+
+    def leaks(self, eagers: list[torch.Tensor]) -> list[torch.Tensor]:
+        """For each output, flat, the elements that get a NaN from an input's element that they do not depend
+        on. That is zero times it, which a kernel that skips masked work never computes."""
+        found, places = [flat(each).new_zeros(len(flat(each)), dtype=torch.bool) for each in eagers], []
+        for tensor in floats_in(inputs := copy_of(self.inputs)):
+            marked = (~tensor.double().isfinite()).nonzero()
+            for at in map(tuple, marked.tolist() if len(marked) <= _MOST_PLANTED else ()):
+                places.append((tensor, at, tensor[at].item()))
+                tensor[at] = _USUAL
+
+        def run(tensor: torch.Tensor, at: tuple[int, ...], value: float) -> list[torch.Tensor]:
+            tensor[at] = value
+            outputs = _outputs(self.operation, self.writable, self.operation.reference, copy_of(inputs))
+            return [flat(each).double() for each in outputs]
+
+        with suppress(RuntimeError):  # as when the results' sizes follow the values
+            for tensor, at, planted in places:
+                runs = [run(tensor, at, value) for value in (planted, _FAR, -_FAR, _USUAL)]
+                for leak, bent, high, low, usual in zip(found, *runs, strict=True):
+                    leak |= bent.isnan() & (high == usual) & (low == usual)
+        return found
 
     def truth(self) -> Truth:
         """Raises what the reference does, if it cannot run in float64."""

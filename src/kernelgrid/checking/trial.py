@@ -53,6 +53,14 @@ class Trial:
         return self.reference.layouts or [each.layout for each in self.expected]
 
     @property
+    def eager_overflows(self) -> bool:
+        """Whether some output is all NaN in eager, although its truth is not."""
+        targets = [target for each in self.expected for target in each.targets]
+        return any(
+            each.compared and each.eager is not None and each.eager.double().isnan().all() for each in targets
+        )
+
+    @property
     def nbytes(self) -> int:
         targets = [target for each in self.expected for target in each.targets]
         return sum(

@@ -68,7 +68,10 @@ def _trials(operator: Operator, cell: Cell) -> list[tuple[str, Trial]]:
             if edge in structured_inputs.CHANGES:
                 structured_inputs.require_defined(edge, operator, usual, inputs)
             with unsuitable_for("the reference"):
-                trials.append((name, prepare_trial(operator, inputs)))
+                trial = prepare_trial(operator, inputs, edge == "nonfinite")
+            if trial.eager_overflows:
+                raise Unsuitable("the reference overflows, and gives only NaN")
+            trials.append((name, trial))
         except (Unsuitable, FileError) as refusal:
             if not name:
                 raise
