@@ -165,8 +165,9 @@ def _attend(
         scores = warpgroup_mma(q, _arrived(keys, turn).permute((1, 0)), unused, use_acc=False, is_async=True)
         scores = gl.where(seen, warpgroup_mma_wait(0, [scores]), float("-inf"))
         hopper.release(keys[2], turn)
-        peak = gl.max(scores, 1) * scale
-        scores = gl.exp2(scores * scale - peak[:, None])
+        peak = gl.max(scores, 1)
+        # One multiply-add would do, but from scores of 2^31 on, the peak's rounding alone would overflow.
+        scores = gl.exp2((scores - peak[:, None]) * scale)
         weight = gl.sum(scores, 1)
         weights = gl.convert_layout(scores.to(out.dtype), WEIGHTS)
         total = gl.full([GROUP_ROWS, D], 0, gl.float32, TOTALS)
@@ -176,9 +177,9 @@ def _attend(
             summing = warpgroup_mma(weights, _arrived(values, turn), total, is_async=True)
             scores = warpgroup_mma_wait(1, [pending])
             hopper.release(keys[2], turn + 1)
-            new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-            decay, peak = gl.exp2(peak - new_peak), new_peak
-            scores = gl.exp2(scores * scale - peak[:, None])
+            new_peak = gl.maximum(peak, gl.max(scores, 1))
+            decay, peak = gl.exp2((peak - new_peak) * scale), new_peak
+            scores = gl.exp2((scores - peak[:, None]) * scale)
             weight = weight * decay + gl.sum(scores, 1)
             # They are there, but without this branch the assembler waits before the exponentials.
             _arrived(values, turn)

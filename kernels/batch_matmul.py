@@ -11,6 +11,7 @@ import triton.language as tl
 
 from kernelgrid.parts import hopper, hopper_product, tiled_product
 from kernelgrid.parts.dot import dot_settings, fitted, hold, matrix, product, strides_4d
+from kernelgrid.parts.hopper_tiles import Tile, has_tile
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.prefetch import lead, prefetch
 from kernelgrid.parts.strided import is_wide, widened
@@ -115,8 +116,8 @@ def _wide(
 ) -> None:
     """Rows too long to hold. Both operands then stream past a tile of sums."""
     flat, a, b = (each.flatten(0, -3) for each in (out, a, b))
-    if hopper.suits(flat, a, b) and (not tile or hopper_product.has_tile(*tile)):
-        hopper_product.multiply(flat, a, b, tile and hopper_product.Tile(*tile))
+    if hopper.suits(flat, a, b) and (not tile or has_tile(*tile)):
+        hopper_product.multiply(flat, a, b, tile and Tile(*tile))
     else:
         # Three TF32 products keep float32's bits, and unlike float16's need no common scale along a row.
         three = method == "split" and nvidia_arch(a.device)

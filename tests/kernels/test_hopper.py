@@ -8,7 +8,7 @@ import torch
 from cells import bundled
 from kernelgrid.contract import kernel_file
 from kernelgrid.parts import hopper_product
-from kernelgrid.parts.hopper_product import HEIGHTS, WIDTHS, Tile
+from kernelgrid.parts.hopper_tiles import HEIGHTS, WIDTHS, Tile, best_cover
 
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -17,7 +17,9 @@ on_hopper = pytest.mark.skipif(
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("tile", map(Tile._make, itertools.product(HEIGHTS, WIDTHS, (False, True))), ids=str)
+@pytest.mark.parametrize(
+    "tile", [Tile(*each) for each in itertools.product(HEIGHTS, WIDTHS, (False, True))], ids=str
+)
 def test_each_tile_is_exact_on_integers_and_stays_inside(tile):
     for batch, m, n, k in [(1, 1, 8, 72), (3, 333, 1000, 200), (40, 130, 331, 77)]:
         a, b = (torch.randint(-3, 4, (batch, rows, k), device="cuda").half() for rows in (m, n))
@@ -47,4 +49,24 @@ def test_attention_visits_every_tile_once_whatever_the_layout(sizes):
     [(4096, 4096, Tile(128, 256)), (600, 4096, Tile(128, 160)), (16, 4096, Tile(64, 16, turned=True))],
 )
 def test_the_tile_fills_the_waves_of_132_processors(m, n, tile):
-    assert hopper_product._best_tile(1, m, n, 132) == tile
+    assert [each for _, _, each in best_cover(1, m, n, 4096, 132)] == [tile]
+
+
+TWO_LAUNCHES = [(1, 1024, 14336, 4096), (1, 14331, 1000, 4096), (2, 300, 28661, 4100)]
+
+
+@pytest.mark.parametrize(("batch", "m", "n", "k"), TWO_LAUNCHES)
+def test_two_launches_cover_each_result_once(batch, m, n, k):
+    covered, cover = torch.zeros(m, n, dtype=torch.int8), best_cover(batch, m, n, k, 132)
+    for rows, columns, _ in cover:
+        covered[rows, columns] += 1
+    assert len(cover) == 2 and (covered == 1).all()
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(("batch", "m", "n", "k"), TWO_LAUNCHES)
+def test_two_launches_are_exact_on_integers(batch, m, n, k):
+    a, b = (torch.randint(-1, 2, (batch, rows, k), device="cuda").half() for rows in (m, n))
+    hopper_product.multiply(out := a.new_full((batch, m, n), torch.inf), a, b)
+    assert torch.equal(out.float(), a.float() @ b.float().mT)

@@ -1,13 +1,8 @@
 """A times B transposed in half precision on Hopper, with one program on each SM.
 
-A program takes tile after tile, and loads the next while it stores the last. A partly filled last wave of
-tiles takes as long as a full one, so the tile is fitted to the problem. Triton's tensors have powers of two
-for sides, so a tile is one or two such pieces side by side.
+A program takes tile after tile, and loads the next while it stores the last. Triton's tensors have powers of
+two for sides, so a tile is one or two such pieces side by side.
 """
-
-from functools import lru_cache
-from itertools import product
-from typing import NamedTuple
 
 import torch
 import triton
@@ -18,38 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from kernelgrid.parts import hopper
 from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.hopper import GROUP_ROWS
+from kernelgrid.parts.hopper_tiles import Tile, best_cover
 from kernelgrid.parts.target import processors
 
-HEIGHTS = (64, 128)
-WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 320)
 _WIDEST_STORE = gl.constexpr(128)  # a wider buffer would take the room of a stage
 _MOST_STAGES = 8
 _BAND = gl.constexpr(16)  # tiles go down this many rows before they go across, to share operands in the L2
-
-
-class Tile(NamedTuple):
-    height: int
-    width: int
-    turned: bool = False  # the height counts B's rows, and the width A's
-
-
-def has_tile(height: int, width: int) -> bool:
-    return height in HEIGHTS and width in WIDTHS
-
-
-@lru_cache(maxsize=1024)
-def _best_tile(batch: int, m: int, n: int, programs: int) -> Tile:
-    def cycles(tile: Tile) -> float:
-        """For each step along K. An SM does 2,048 multiply-adds a cycle, and takes in 64 bytes."""
-        (height, width, turned), (down, across) = tile, (n, m) if tile.turned else (m, n)
-        waves = triton.cdiv(batch * triton.cdiv(down, height) * triton.cdiv(across, width), programs)
-        missing = max(GROUP_ROWS.value - down, 0) * height // GROUP_ROWS.value + max(width - across, 0)
-        multiplying = height * (width + 16 * (width.bit_count() - 1)) / 2048
-        loading = (height + width + 2 * missing) * 2 / 64
-        # The two overlap, but not wholly.
-        return waves * (multiplying**4 + loading**4) ** 0.25 * (1.02 if turned else 1)
-
-    return min(map(Tile._make, product(HEIGHTS, WIDTHS, (False, True))), key=cycles)
 
 
 @gluon.jit
@@ -217,9 +186,15 @@ def _hopper_product(
 
 def multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile | None = None) -> None:
     """out[i] = a[i] @ b[i].T, for tensors that `hopper.suits`."""
-    programs, rows = processors(a.device), GROUP_ROWS.value
-    height, width, turned = tile or _best_tile(*out.shape, programs)
-    a, b = map(hopper.aligned, (b, a) if turned else (a, b))
+    a, b, whole = hopper.aligned(a), hopper.aligned(b), slice(None)
+    cover = [(whole, whole, tile)] if tile else best_cover(*out.shape, a.size(2), processors(a.device))
+    for rows, columns, each in cover:
+        _launch(out[:, rows, columns], a[:, rows], b[:, columns], each)
+
+
+def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> None:
+    programs, rows, (height, width, turned) = processors(a.device), GROUP_ROWS.value, tile
+    a, b = (b, a) if turned else (a, b)
     (batch, m, k), n = a.shape, b.shape[1]
     main = floor_power_of_2(width)
     rest, stored = width - main, min(main, _WIDEST_STORE.value)
