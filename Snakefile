@@ -23,7 +23,7 @@ localrules:
 
 
 onstart:
-    startup.start_run(workflow, INPUTS.study, HOME)
+    startup.start_run(SNAKEMAKE, INPUTS.study, HOME)
 
 
 onsuccess:

@@ -11,21 +11,22 @@ HOME = Path(str(workflow.current_basedir)).resolve().parent
 if (HOME / "src" / "kernelgrid").is_dir():
     sys.path.insert(0, str(HOME / "src"))
 
-from kernelgrid.compat.snakemake_workflow import uses_conda
+from kernelgrid.compat.snakemake_workflow import Invocation
 from kernelgrid.pipeline import startup
 from kernelgrid.pipeline.searching import search_minutes, search_threads
 from kernelgrid.pipeline.targets import REPORT, Inputs, turn
 from kernelgrid.planning.profiled import chosen_files
 from kernelgrid.planning.stamps import stamp_command
 
-STUDY = startup.open_study(workflow, HOME)
+SNAKEMAKE = Invocation(workflow)
+STUDY = startup.open_study(SNAKEMAKE, HOME)
 # After a search the study is planned again, so whatever names cells or the plan asks INPUTS.study, and late.
-INPUTS = Inputs(workflow, STUDY, lambda study: startup.after_searches(workflow, study, HOME))
+INPUTS = Inputs(SNAKEMAKE, STUDY, lambda study: startup.after_searches(SNAKEMAKE, study, HOME))
 PLAN = lambda: INPUTS.study.plan_path
 COMMIT = lambda: json.dumps(INPUTS.study.commit)
 COMPARE = "--compare", lambda: STUDY.config.compare.model_dump_json()
 SHIP = "--ship", lambda: STUDY.config.ship.model_dump_json()
-PYTHON = "python" if uses_conda(workflow) else sys.executable
+PYTHON = "python" if SNAKEMAKE.uses_conda else sys.executable
 MEASURE_ENV = str(HOME / "envs" / "measure.yaml")
 ANALYSIS_ENV = str(HOME / "envs" / "analysis.yaml")
 CAPTIONS = HOME / "report" / "captions"

@@ -10,7 +10,7 @@ checkpoint search:
         "results/logs/searches/{cell}.log",
     conda:
         MEASURE_ENV
-    threads: lambda wildcards: search_threads(workflow, STUDY)
+    threads: lambda wildcards: search_threads(SNAKEMAKE, STUDY)
     resources:
         gpu=1,
         cpus_per_task=lambda wildcards, threads: threads,

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from snakemake.logging import logger
@@ -19,111 +20,104 @@ class Job:
     on_gpu: bool
 
 
-def given_config(workflow: Any) -> tuple[dict[str, Any], list[str]]:
-    """--config as Snakemake has read it, and as it was typed."""
-    words = require(workflow, "config_settings.config_args") or []
-    return dict(workflow.config_settings.config), list(words)
+def _member(name: str) -> Any:
+    """Looked up at each use, since much exists only once the Snakefile is parsed."""
+    return property(lambda self: self._get(name))
 
 
-def given_config_files(workflow: Any) -> tuple[list[Any], bool]:
-    """--configfile, and whether --replace-workflow-config was given."""
-    files = list(require(workflow, "config_settings.configfiles"))
-    return files, bool(require(workflow, "config_settings.replace_workflow_config"))
+class Invocation:
+    is_dry_run = _member("output_settings.dryrun")
+    is_main_process = _member("is_main_process")
+    is_on_a_node = _member("remote_exec")
+    submits = _member("non_local_exec")  # jobs to other hosts; known only once the Snakefile is parsed
+    scheduler = _member("scheduler")  # exists only once jobs are about to run
+    limit_resource = _member("register_resource")  # takes a name and an amount, as --resources does
+    config = _member("config_settings.config")  # --config, as Snakemake has read it
+    config_files = _member("config_settings.configfiles")
+    replaces_config = _member("config_settings.replace_workflow_config")
 
+    def __init__(self, workflow: Any) -> None:
+        self._workflow, self._get = workflow, partial(require, workflow)
 
-def hand_to_jobs(workflow: Any, key: str, value: str) -> None:
-    """Adds to the --config of every job that parses the Snakefile again."""
-    others = [word for word in given_config(workflow)[1] if not word.startswith(f"{key}=")]
-    workflow.config_settings.config_args = [*others, f"{key}={value}"]
+    @property
+    def uses_conda(self) -> bool:
+        return any(each.name == "CONDA" for each in self._get("deployment_settings.deployment_method"))
 
+    def config_words(self, but_for: str) -> list[str]:
+        """--config as it was typed, without one key."""
+        words = self._get("config_settings.config_args") or []
+        return [word for word in words if not word.startswith(f"{but_for}=")]
 
-def uses_conda(workflow: Any) -> bool:
-    return any(each.name == "CONDA" for each in require(workflow, "deployment_settings.deployment_method"))
+    def hand_to_jobs(self, key: str, value: str) -> None:
+        """Adds to the --config of every job that parses the Snakefile again."""
+        self._get("config_settings").config_args = [*self.config_words(but_for=key), f"{key}={value}"]
 
+    def is_plain_run(self) -> bool:
+        """Whether jobs are to run, with none forced. --dag, --summary and the like execute nothing."""
+        chosen = (self._get(f"dag_settings.{name}") for name in ("forceall", "forcerun", "until"))
+        reports = any(word.startswith("--report") for word in sys.argv)  # also after a run, from its DAG
+        return self._get("execution_settings") is not None and not any(chosen) and not reports
 
-def is_dry_run(workflow: Any) -> bool:
-    return bool(require(workflow, "output_settings.dryrun"))
+    def is_forced(self, rule: str, files: Iterable[str] = ()) -> bool:
+        forced = set(map(str, self._get("dag_settings.forcerun")))
+        return bool(self._get("dag_settings.forceall")) or not forced.isdisjoint({rule, *files})
 
+    def cores(self) -> int:
+        return self._get("global_resources")["_cores"].value or 1
 
-def is_plain_run(workflow: Any) -> bool:
-    """Whether jobs are to run, with none forced. --dag, --summary and the like execute nothing."""
-    chosen = (require(workflow, f"dag_settings.{name}") for name in ("forceall", "forcerun", "until"))
-    reports = any(word.startswith("--report") for word in sys.argv)  # also after a run, from its DAG
-    return require(workflow, "execution_settings") is not None and not any(chosen) and not reports
+    def targets(self) -> set[str]:
+        """Known only once the Snakefile is parsed, so in input functions and hooks."""
+        return set(self._get("dag_settings.targets")) or {self._get("default_target")}
 
+    def force(self, files: Iterable[str] = (), rules: Iterable[str] = ()) -> None:
+        """As --forcerun does. Only an input function can call this."""
+        self._get("dag.forcefiles").update(files)
+        self._get("dag.forcerules").update(map(self._get("get_rule"), rules))
 
-def is_forced(workflow: Any, rule: str, files: Iterable[str]) -> bool:
-    forced = set(map(str, require(workflow, "dag_settings.forcerun")))
-    return bool(require(workflow, "dag_settings.forceall")) or not forced.isdisjoint({rule, *files})
+    def await_checkpoints(self, rule: str, wildcards: list[dict[str, str]]) -> None:
+        """As `checkpoints.rule.get` for each, in an input function."""
+        checkpoint = getattr(self._get("globals")["checkpoints"], rule)
+        for each in wildcards:
+            checkpoint.get(**each)
 
+    def jobs_to_run(self) -> list[Job]:
+        reason = self._get("dag.reason")
+        return [
+            Job(
+                job.rule.name, tuple(map(str, job.output)), reason(job).forced, bool(job.resources.get("gpu"))
+            )
+            for job in self._get("dag.needrun_jobs")()
+        ]
 
-def cores(workflow: Any) -> int:
-    return require(workflow, "global_resources")["_cores"].value or 1
+    def filter_terminal(self, first: logging.Filter) -> None:
+        """Ahead of the other filters, so that it also sees the records which --quiet hides."""
+        if self.is_dry_run or self._get("output_settings.verbose"):
+            return
+        handlers = [handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"]
+        for handler in handlers:  # none under a logger plugin, which then shows what it likes
+            handler.filters.insert(0, first)
 
+    def run_as_one_step(self) -> None:
+        """On a node. Slurm's plugin gives each ungrouped job a step, whose end takes the worker along."""
+        execute = self._get("execute")
 
-def limit_resource(workflow: Any, name: str, amount: int) -> None:
-    """As --resources does."""
-    require(workflow, "register_resource")(name, amount)
+        def execute_grouped(*arguments: Any, **keywords: Any) -> Any:
+            # These settings do not exist yet while the Snakefile is parsed.
+            for name in ("overwrite_groups", "group_components"):
+                self._get(f"group_settings.{name}")
+            rules = self._get("dag_settings.allowed_rules")
+            self._workflow.group_settings.overwrite_groups = dict.fromkeys(rules, "submission")
+            self._workflow.group_settings.group_components = {"submission": sys.maxsize}
+            return execute(*arguments, **keywords)
 
-
-def scheduler(workflow: Any) -> Any:
-    """Exists only once jobs are about to run."""
-    return require(workflow, "scheduler")
-
-
-def is_main_process(workflow: Any) -> bool:
-    return bool(require(workflow, "is_main_process"))
-
-
-def is_on_a_node(workflow: Any) -> bool:
-    return bool(require(workflow, "remote_exec"))
-
-
-def runs_here(workflow: Any) -> bool:
-    """Whether the jobs run on this host. Known only once the Snakefile is parsed."""
-    return not require(workflow, "non_local_exec")
-
-
-def targets(workflow: Any) -> set[str]:
-    """Known only once the Snakefile is parsed, so in input functions and hooks."""
-    return set(require(workflow, "dag_settings.targets")) or {require(workflow, "default_target")}
+        self._workflow.execute = execute_grouped
 
 
 def command_line_targets() -> set[str]:
-    """For the time before that."""
+    """For the time before the Snakefile is parsed."""
     import snakemake.cli
 
     return set(require(snakemake.cli, "get_argument_parser")().parse_known_args()[0].targets)
-
-
-def force(workflow: Any, files: Iterable[str] = (), rules: Iterable[str] = ()) -> None:
-    """As --forcerun does. Only an input function can call this."""
-    require(workflow, "dag.forcefiles").update(files)
-    require(workflow, "dag.forcerules").update(map(require(workflow, "get_rule"), rules))
-
-
-def await_checkpoints(workflow: Any, rule: str, wildcards: list[dict[str, str]]) -> None:
-    """As `checkpoints.rule.get` for each, in an input function."""
-    checkpoint = getattr(require(workflow, "globals")["checkpoints"], rule)
-    for each in wildcards:
-        checkpoint.get(**each)
-
-
-def jobs_to_run(workflow: Any) -> list[Job]:
-    reason = require(workflow, "dag.reason")
-    return [
-        Job(job.rule.name, tuple(map(str, job.output)), reason(job).forced, bool(job.resources.get("gpu")))
-        for job in require(workflow, "dag.needrun_jobs")()
-    ]
-
-
-def filter_terminal(workflow: Any, first: logging.Filter) -> None:
-    """Ahead of the other filters, so that it also sees the records which --quiet hides."""
-    if is_dry_run(workflow) or require(workflow, "output_settings.verbose"):
-        return
-    handlers = [handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"]
-    for handler in handlers:  # none under a logger plugin, which then shows what it likes
-        handler.filters.insert(0, first)
 
 
 def chunk_groups_with(chunks: Callable[[int, list[tuple[str, Any]]], list[list[Any]]]) -> None:
@@ -136,19 +130,3 @@ def chunk_groups_with(chunks: Callable[[int, list[tuple[str, Any]]], list[list[A
 
     require(snakemake.dag, "group_into_chunks")
     snakemake.dag.group_into_chunks = ordered
-
-
-def run_as_one_step(workflow: Any) -> None:
-    """On a node. Slurm's plugin gives each ungrouped job a step, whose end takes the warm worker along."""
-    execute = require(workflow, "execute")
-
-    def execute_grouped(*arguments: Any, **keywords: Any) -> Any:
-        # These settings do not exist yet while the Snakefile is parsed.
-        for name in ("overwrite_groups", "group_components"):
-            require(workflow, f"group_settings.{name}")
-        rules = require(workflow, "dag_settings.allowed_rules")
-        workflow.group_settings.overwrite_groups = dict.fromkeys(rules, "submission")
-        workflow.group_settings.group_components = {"submission": sys.maxsize}
-        return execute(*arguments, **keywords)
-
-    workflow.execute = execute_grouped

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgrid.atomic import write_text
-from kernelgrid.compat import snakemake_workflow as snakemake
+from kernelgrid.compat.snakemake_workflow import Invocation
 from kernelgrid.paths import SEARCH_ACCOUNTS
 from kernelgrid.planning.searches import MODEL, latest_result, progress_file, read_result, search_name
 from kernelgrid.planning.study import Study
@@ -19,10 +19,10 @@ _NODE_CORES = 16
 _SPARE_MINUTES, _TUNINGS_PER_MINUTE = 15, 50
 
 
-def search_threads(workflow: Any, study: Study) -> int:
+def search_threads(snakemake: Invocation, study: Study) -> int:
     """Here, a GPU's share of --cores. `--set-threads search=N` changes what a cluster is asked for."""
-    if snakemake.is_main_process(workflow) and snakemake.runs_here(workflow):
-        return max(snakemake.cores(workflow) // min(study.gpus, len(study.searches) or 1), 1)
+    if snakemake.is_main_process and not snakemake.submits:
+        return max(snakemake.cores() // min(study.gpus, len(study.searches) or 1), 1)
     return _NODE_CORES
 
 

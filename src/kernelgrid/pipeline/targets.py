@@ -8,7 +8,7 @@ from typing import Any
 
 from snakemake.logging import logger
 
-from kernelgrid.compat import snakemake_workflow as snakemake
+from kernelgrid.compat.snakemake_workflow import Invocation
 from kernelgrid.config.comparison import find_run
 from kernelgrid.paths import PROFILES, RESULTS, SEARCHES
 from kernelgrid.planning.damage import failed_files, is_truncated
@@ -32,14 +32,14 @@ def turn(rule: str) -> int:
 
 @dataclass
 class Inputs:
-    workflow: Any
+    snakemake: Invocation
     study: Study  # replaced once the searches have ended
     after_searches: Callable[[Study], Study]
 
     @cached_property
     def _awaited(self) -> list[str]:
         paths = self.study.searches
-        if paths and snakemake.is_forced(self.workflow, "search", paths):
+        if paths and self.snakemake.is_forced("search", paths):
             return list(paths)
         return [path for path in paths if not Path(path).exists() or is_truncated(path)]
 
@@ -47,14 +47,14 @@ class Inputs:
         """Until the searches have ended, Snakemake learns of no other work, because that depends on them."""
         if not (paths := self._awaited):
             return
-        snakemake.force(self.workflow, filter(is_truncated, paths))
+        self.snakemake.force(filter(is_truncated, paths))
         names = [path.removeprefix(f"{SEARCHES}/").removesuffix(".parquet") for path in paths]
-        snakemake.await_checkpoints(self.workflow, "search", [{"cell": name} for name in names])
+        self.snakemake.await_checkpoints("search", [{"cell": name} for name in names])
         paths.clear()
         self.study = self.after_searches(self.study)
 
     def names(self, *rules: str) -> bool:
-        return not snakemake.targets(self.workflow).isdisjoint(rules)
+        return not self.snakemake.targets().isdisjoint(rules)
 
     @cached_property
     def probe_study(self) -> Study:
@@ -66,12 +66,12 @@ class Inputs:
         self.await_searches()
         study = self.study
         failed = set(failed_files(study.plan)).intersection(study.outputs) if self.names("retry") else ()
-        snakemake.force(self.workflow, [*study.damaged, *failed], self._stale)
+        self.snakemake.force([*study.damaged, *failed], self._stale)
         return study.outputs
 
     def probes(self, wildcards: Any) -> list[str]:
         outputs = self.probe_study.outputs
-        snakemake.force(self.workflow, filter(is_truncated, outputs), ["edge_tables"])
+        self.snakemake.force(filter(is_truncated, outputs), ["edge_tables"])
         return outputs
 
     def profiles(self, wildcards: Any) -> list[str]:
@@ -86,7 +86,7 @@ class Inputs:
             self.names("export") and self.exported_run() == RESULTS
         )
         reports |= self.names("profile") and all(Path(path).exists() for path in self.study.outputs)
-        tables = not snakemake.targets(self.workflow).issubset(CLOSING_RULES)  # a stage, or one of its files
+        tables = not self.snakemake.targets().issubset(CLOSING_RULES)  # a stage, or one of its files
         return [
             *(REPORT if reports or (tables and self.names("save")) else ()),
             *(self.probes(wildcards) if self.names("edges") else ()),
@@ -96,7 +96,7 @@ class Inputs:
     def for_all(self, wildcards: Any) -> list[str]:
         """With nothing to do, Snakemake need not make a job of each cell to find that out."""
         study = self.study
-        alone = snakemake.targets(self.workflow) == {"all"} and snakemake.is_plain_run(self.workflow)
+        alone = self.snakemake.targets() == {"all"} and self.snakemake.is_plain_run()
         if alone and not (study.damaged or Path(PROFILES).exists() or self._stale):
             return []
         return [*REPORT, *self.work(wildcards)]
@@ -113,15 +113,15 @@ class Inputs:
             return str(find_run(name, Path(RESULTS)))
 
     def for_export(self, wildcards: Any) -> list[str]:
-        snakemake.force(self.workflow, rules=["export"])
+        self.snakemake.force(rules=["export"])
         return [*(REPORT if self.exported_run() == RESULTS else ()), *self.work(wildcards)]
 
     def for_history(self, wildcards: Any) -> list[str]:
-        snakemake.force(self.workflow, rules=["history"])
+        self.snakemake.force(rules=["history"])
         return self.work(wildcards)
 
     def for_prune(self, wildcards: Any) -> list[str]:
-        if snakemake.is_dry_run(self.workflow):
+        if self.snakemake.is_dry_run:
             logger.warning(self._would_prune)
         return self.work(wildcards)
 

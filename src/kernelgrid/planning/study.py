@@ -37,6 +37,10 @@ class Study:
     has_searches: bool = False  # whether the plan has any, which is slow to read
     commit: dict[str, Any] = field(default_factory=dict)  # columns of the table of verdicts
 
+    @classmethod
+    def read(cls, path: str) -> Self:
+        return cls(**json.loads(Path(path).read_text(encoding="utf-8")))
+
     @cached_property
     def config(self) -> Config:
         return parse_config(self.document)
@@ -62,7 +66,7 @@ class Study:
         """What `snakemake edges` runs: the probes in place of the cells."""
         cells = chosen_cells(self.plan, self.config.only)
         plan = plan_probes(self.plan, cells, self.config.interpreter_max_elements)
-        return replace(self, plan_path=keep(to_json(plan), "json"), outputs=result_files(plan))
+        return replace(self, plan_path=keep(plan, "json"), outputs=result_files(plan))
 
 
 def plan_study(
@@ -92,7 +96,7 @@ def plan_study(
     commit = commit_columns()
     digests = stage_digests(plan, config, workflow, commit)
     searches = chosen_searches(whole, config.only) if tuning else []
-    saved = keep(to_json(plan), "json")
+    saved = keep(plan, "json")
     return Study(entries, saved, outputs, count, digests, damaged, searches, bool(plan.searches), commit)
 
 
@@ -125,16 +129,9 @@ def _placed(document: Any) -> Iterator[None]:
         raise ConfigError(f"{describe(document, error.location)}: {error}") from error
 
 
-def save_study(study: Study) -> str:
-    return keep(to_json(study), "study")
-
-
-def load_study(path: str) -> Study:
-    return Study(**json.loads(Path(path).read_text(encoding="utf-8")))
-
-
-def keep(text: str, suffix: str) -> str:
+def keep(value: Plan | Study, suffix: str) -> str:
     """Writes a file named by its content, in one step, since jobs of another run may be reading it."""
+    text = to_json(value)
     path = Path(PLANS, f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.{suffix}")
     try:
         if not path.is_file() or path.read_bytes() != text.encode():
