@@ -32,8 +32,8 @@ def main(plan: str, tool: str, only: list[str], output: Path, study: Path | None
     chosen = [replace(each, cell=cell) for each, cell in zip(chosen, cells, strict=True)]
     again = shlex.join([*script_command("sanitize"), "--plan", plan, "--tool", tool, "--only"])
     import_libraries(planned.environment)
+    from kernelgrid.tools.sanitizer.batches import sanitizer_rows
     from kernelgrid.tools.sanitizer.invocation import find_sanitizer, run_under
-    from kernelgrid.tools.sanitizer.results import sanitizer_rows
 
     run = partial(run_under, find_sanitizer(planned.environment), tool, planned.timeout_s)
     return publish(sanitizer_rows(chosen, run, again), output)

@@ -73,10 +73,10 @@ class CellTest(pytest.Item):
         assert isinstance(self.parent, StudyConfig)
         status, reason = self.planned.status, self.planned.reason
         if not status:
-            outcome = self.parent.service.check(self.planned.cell)
-            status, reason = outcome.verdict.status, outcome.verdict.reason
-            self.add_report_section("call", "log", outcome.log)
-            self.user_properties += [("status", status), ("precision", outcome.verdict.precision)]
+            verdict, log = self.parent.service.check(self.planned.cell)
+            status, reason = verdict.status, verdict.reason
+            self.add_report_section("call", "log", log)
+            self.user_properties += [("status", status), ("precision", verdict.precision)]
         if status == "skipped":
             pytest.skip(reason)
         if status != "ok":

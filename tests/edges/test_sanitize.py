@@ -6,9 +6,9 @@ import pytest
 from cells import kernel_file, make_cell
 from kernelgrid.planning.environment import installed_software
 from kernelgrid.spec import Environment, Plan, PlannedCell, to_json
-from kernelgrid.tools.sanitizer.batches import sanitize
-from kernelgrid.tools.sanitizer.invocation import Run, SanitizerError, find_sanitizer, run_under
-from kernelgrid.tools.sanitizer.results import sanitizer_rows
+from kernelgrid.tools.sanitizer.batches import sanitize, sanitizer_rows
+from kernelgrid.tools.sanitizer.invocation import Run, find_sanitizer, run_under
+from kernelgrid.user_errors import UserError
 from report.runs import script
 from studies import DOUBLE, experiment, make_study
 
@@ -59,7 +59,7 @@ def test_a_finding_is_tied_to_its_cell_in_few_starts(tmp_path, culprit, fatal):
         }
         return Run(begun, "Invalid read" if guilty in ran else "", "")
 
-    found = sorted((cells.index(each.cell), each.fields["status"]) for each in sanitize(cells, run))
+    found = sorted((cells.index(cell), row["status"]) for cell, row, _ in sanitize(cells, run))
     assert [index for index, _ in found] == list(range(32))
     assert [index for index, status in found if status == "wrong"] == [culprit] * (guilty is not None)
     assert all(status == "ok" for _, status in found) == (guilty is None)
@@ -87,7 +87,7 @@ def test_real_cells_under_a_stand_in(tmp_path, monkeypatch):
 
 def test_a_sanitizer_that_cannot_start_passes_nothing(tmp_path):
     broken = executable(tmp_path, "#!/bin/sh\necho driver too old")
-    with pytest.raises(SanitizerError, match="driver too old"):
+    with pytest.raises(UserError, match="driver too old"):
         run_under(broken, "memcheck", 60, cells_of(kernel_file(tmp_path, DOUBLE), 4))
 
 
@@ -98,7 +98,7 @@ def test_finding_the_sanitizer(tmp_path, monkeypatch):
     path = executable(tmp_path / "bin", STAND_IN)
     assert find_sanitizer(CUDA) == path
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
-    with pytest.raises(SanitizerError, match="comes with the CUDA toolkit"):
+    with pytest.raises(UserError, match="comes with the CUDA toolkit"):
         find_sanitizer(CUDA)
 
 
@@ -119,7 +119,7 @@ def test_a_misspelt_selector_is_one_line_and_no_traceback(tmp_path):
 def test_memcheck_finds_a_read_that_changes_no_result(tmp_path):
     try:
         find_sanitizer(CUDA)
-    except SanitizerError as error:
+    except UserError as error:
         pytest.skip(str(error))
     # Volatile, or the compiler could move the load under the store's mask.
     kernels = {

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from kernelgrid.tools.profiling.nsight import NsightError, collect
+from kernelgrid.tools.profiling.nsight import collect
+from kernelgrid.user_errors import UserError
 from probes import cell_here
 from studies import DOUBLE, Study, experiment, make_study
 
@@ -80,5 +81,5 @@ def test_one_warm_launch_is_counted_and_the_clocks_are_left_alone(tmp_path, inst
 def test_a_failure_says_why(install_ncu, source, words):
     if source:
         install_ncu(source)
-    with pytest.raises(NsightError, match=words):
+    with pytest.raises(UserError, match=words):
         collect(cell_here(__file__, (1,)), 60, "cell")

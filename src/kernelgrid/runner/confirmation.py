@@ -1,7 +1,5 @@
 """Whose fault a failure is: the cell's own, an earlier cell's, or that of the two in this order."""
 
-from dataclasses import dataclass
-
 from kernelgrid.checking.verdicts import Row, judge
 from kernelgrid.runner.messages import HOLDING, STARTING, WAITING, Answer
 from kernelgrid.runner.processes import Processes
@@ -16,14 +14,8 @@ _BEFORE_THE_KERNEL = {STARTING, WAITING, HOLDING} | {
 }
 
 
-@dataclass(frozen=True)
-class Result:
-    row: Row  # the kernel's
-    log: str
-
-
-def confirmed(processes: Processes, cell: Cell) -> Result:
-    """A process serves nothing after a failure, so a run of failing cells measures none of them twice."""
+def confirmed(processes: Processes, cell: Cell) -> tuple[Row, str]:
+    """The kernel's row, and the log. A failure ends a process, so of many failing cells one runs twice."""
     first = _check(processes, cell)
     status, earlier = verdict_of(processes.plan, cell, first)[0], processes.served[:-1]
     if first.lacked_memory and status != "wrong" and (processes.helpers or (earlier and status != "ok")):
@@ -31,20 +23,20 @@ def confirmed(processes: Processes, cell: Cell) -> Result:
         processes.helpers.cores //= 2
         return confirmed(processes, cell)
     if status not in FAILING or not earlier:
-        return Result(first.row, first.log)
+        return first.row, first.log
     alone = _check(processes, cell)
     if _fails(processes, cell, alone):
-        return Result(alone.row, alone.log)
+        return alone.row, alone.log
     if _BEFORE_THE_KERNEL.issuperset(first.stages):
         note = f"measured in a new process, because {_named(earlier)} spoilt the last: {first.row['reason']}"
-        return Result(with_remark(alone.row, "notes", note), first.log + alone.log)
+        return with_remark(alone.row, "notes", note), first.log + alone.log
     # A kernel that remembers mostly does so from its latest call or from its first.
     for suspects in [earlier[-1:], earlier[:1], earlier] if earlier[1:] else [earlier]:
         if _fails(processes, cell, again := replay(processes, suspects, cell)):
             remark = f"it depends on an earlier cell: it passes alone, and fails after {_named(suspects)}"
-            return Result(with_remark(again.row, "reason", remark) | _after(suspects), again.log)
+            return with_remark(again.row, "reason", remark) | _after(suspects), again.log
     remark = "it did not recur in a new process, alone or after the same cells, so suspect a race"
-    return Result(with_remark(first.row, "reason", remark) | _after(earlier), first.log)
+    return with_remark(first.row, "reason", remark) | _after(earlier), first.log
 
 
 def replay(processes: Processes, earlier: list[Cell], cell: Cell) -> Answer:

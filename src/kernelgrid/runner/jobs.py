@@ -95,8 +95,7 @@ class Jobs:
     def _measure(self, cell: Cell, log: Path) -> pa.Table:
         start = time.perf_counter()
         loads.commit(cell)
-        result = confirmed(self.processes, cell)
-        fields, text = result.row, result.log
+        fields, text = confirmed(self.processes, cell)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
         if any(row["timer"] != "interpreter" and row["host_us"] is None for row in times):
             host = self.processes.host_times(cell)

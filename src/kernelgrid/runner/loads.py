@@ -15,13 +15,10 @@ import psutil
 
 from kernelgrid import depfile
 from kernelgrid.depfile import FILE, WRITTEN, Fact, Places, is_installed
+from kernelgrid.runner.client import WorkerError
 from kernelgrid.runner.load_watcher import Watcher, loaded_modules, shared_libraries
 from kernelgrid.runner.native_reads import NativeReads, is_binary
 from kernelgrid.spec import Cell, digest
-
-
-class Changed(Exception):
-    """A result would mix two states of the code; the message names the file."""
 
 
 @dataclass
@@ -91,7 +88,7 @@ def own_files() -> list[str]:
 def commit(cell: Cell) -> str:
     """Stores the new facts, which must come before any result. Returns a hash of the kernel's own code."""
     if cell.source.has_changed():
-        raise Changed(f"{cell.source.path} changed during the run; run again")
+        raise WorkerError(f"{cell.source.path} changed during the run; run again")
     if _journal is None:
         return cell.source.digest
     places, family = _journal.places, depfile.family(cell)
@@ -107,7 +104,9 @@ def commit(cell: Cell) -> str:
         if (now := places.observe(FILE, fact.name, fact)).state == fact.state:
             revision.local[key] = now
         elif fact.name.endswith(".py"):
-            raise Changed(f"{fact.name}, which {cell.case.kernel} loads, changed during the run; run again")
+            raise WorkerError(
+                f"{fact.name}, which {cell.case.kernel} loads, changed during the run; run again"
+            )
         else:  # Data that another program may keep writing. No later run finds both facts true.
             revision.waiting.append(now)
     if new := {fact[:3]: fact for fact in revision.waiting if fact[:3] not in revision.stored}:

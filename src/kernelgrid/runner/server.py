@@ -9,8 +9,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -24,12 +25,12 @@ from kernelgrid.runner.socket_files import remove_files, sweep
 from kernelgrid.spec import Plan
 
 _IDLE_S = 60
+_process = cache(psutil.Process)  # kept, so that another process with the same pid is told apart
 
 
 def serve(plan: Plan, tools: Mapping[str, Tool], listener: socket.socket, address: str, share: slice) -> None:
     """`share` is this worker's part of the cases to compile ahead."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    run_has_ended = _watch_run()
     sockets = [listener]
 
     def close_sockets() -> None:
@@ -39,7 +40,7 @@ def serve(plan: Plan, tools: Mapping[str, Tool], listener: socket.socket, addres
 
     def abandoned() -> bool:
         # A job sends one request, so its socket is readable again only when it has closed.
-        return run_has_ended() or bool(select.select(sockets[1:], [], [], 0)[0])
+        return _run_has_ended() or bool(select.select(sockets[1:], [], [], 0)[0])
 
     os.register_at_fork(after_in_child=close_sockets)
     processes = Processes(plan, abandoned, int(os.environ.get("KERNELGRID_SPARE_CORES", 0)), share)
@@ -48,7 +49,7 @@ def serve(plan: Plan, tools: Mapping[str, Tool], listener: socket.socket, addres
     gc.freeze()
     try:
         idle_since = time.monotonic()
-        while not run_has_ended() and time.monotonic() - idle_since < _IDLE_S:
+        while not _run_has_ended() and time.monotonic() - idle_since < _IDLE_S:
             if select.select([listener], [], [], 0.1)[0]:
                 with listener.accept()[0] as connection:
                     sockets[1:] = [connection]
@@ -56,28 +57,21 @@ def serve(plan: Plan, tools: Mapping[str, Tool], listener: socket.socket, addres
                 idle_since = time.monotonic()
     finally:
         processes.stop()
-        if run_has_ended():
+        if _run_has_ended():
             remove_files(address)
         Path(address).unlink(missing_ok=True)
         fcntl.flock(sys.stdout, fcntl.LOCK_UN)  # the log: this worker now counts as gone
         sweep(Path(address).parent)
 
 
-def _watch_run() -> Callable[[], bool]:
+def _run_has_ended() -> bool:
     """Whether the Snakemake process that started this worker is gone. Never, for a job run by hand."""
     if not (pid := os.environ.get("KERNELGRID_RUN")):
-        return lambda: False
-    try:
-        run = psutil.Process(int(pid))
-    except psutil.NoSuchProcess:
-        return lambda: True
-
-    def has_ended() -> bool:
-        with suppress(psutil.NoSuchProcess):
-            return not run.is_running() or run.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return has_ended
+        return False
+    with suppress(psutil.NoSuchProcess):
+        run = _process(int(pid))
+        return not run.is_running() or run.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def _answer(jobs: Jobs, connection: socket.socket) -> None:
@@ -92,7 +86,7 @@ def _answer(jobs: Jobs, connection: socket.socket) -> None:
             jobs.run(output, log)
         except Abandoned:
             problem = "the run has ended"
-        except (WorkerError, loads.Changed) as error:
+        except WorkerError as error:
             problem = str(error)
         except OSError as error:
             problem = f"cannot write {output}: {error.strerror or error}"

@@ -6,7 +6,7 @@ A new interpreter does the forking, as the pipeline's worker does, and stores no
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -17,12 +17,6 @@ from kernelgrid.runner.libraries import import_libraries
 from kernelgrid.spec import Cell, Plan
 
 
-@dataclass(frozen=True)
-class Outcome:
-    verdict: Verdict
-    log: str = ""
-
-
 class CellService:
     """Starts with the first cell, and again after it was stopped."""
 
@@ -30,7 +24,8 @@ class CellService:
         self.plan, self.study = replace(plan, cells=()), study
         self.process: subprocess.Popen[bytes] | None = None
 
-    def check(self, cell: Cell) -> Outcome:
+    def check(self, cell: Cell) -> tuple[Verdict, str]:
+        """With the log."""
         try:
             if not self.process:
                 self._start()
@@ -38,7 +33,7 @@ class CellService:
             return self.connection.recv()
         except (EOFError, OSError):
             self.stop()
-            return Outcome(Verdict("error", "the process that runs the cells has ended"))
+            return Verdict("error", "the process that runs the cells has ended"), ""
         except BaseException:  # interrupted, so its answer would be taken for the next cell's
             self.stop()
             raise
@@ -75,8 +70,8 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while cell := connection.recv():
             try:
-                result = confirmed(processes, cell)
-                connection.send(Outcome(assess(cell.columns() | result.row, plan.tolerances), result.log))
+                row, log = confirmed(processes, cell)
+                connection.send((assess(cell.columns() | row, plan.tolerances), log))
             except WorkerError as error:
-                connection.send(Outcome(Verdict("error", str(error))))
+                connection.send((Verdict("error", str(error)), ""))
     processes.stop()

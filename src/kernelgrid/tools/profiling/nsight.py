@@ -33,16 +33,12 @@ _REPLAYS_S = 300
 _PAGES = {".ncu.csv": ("--page", "raw", "--csv"), ".ncu.txt": ("--page", "details")}
 
 
-class NsightError(UserError):
-    """There are no counters; the message says why."""
-
-
 def find_ncu() -> str:
     """CUDA's installers leave its tools off the PATH."""
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
     if found := shutil.which("ncu") or shutil.which("ncu", path=toolkit):
         return found
-    raise NsightError(
+    raise UserError(
         f"Nsight Compute is not installed: there is no `ncu` on the PATH or in {toolkit}. "
         "Rule `profile` works without it."
     )
@@ -57,16 +53,16 @@ def collect(cell: Cell, timeout_s: float, stem: str) -> None:
         answer = child.ask(Request(launch_marked, cell, timeout_s + _REPLAYS_S))
     print(answer.log)
     if "ERR_NVGPUCTRPERM" in answer.log:
-        raise NsightError(
+        raise UserError(
             "the driver lets only administrators read this GPU's counters (ERR_NVGPUCTRPERM); "
             "ask yours for access. Rule `profile` works without it."
         )
     if answer.fields and not isinstance(answer.ending, Returned):
-        raise NsightError(f"the kernel failed under ncu: {answer.row['reason']}")
+        raise UserError(f"the kernel failed under ncu: {answer.row['reason']}")
     if child.exit_code:
-        raise NsightError(f"ncu exited with {child.exit_code}:\n{answer.log[-4000:]}")
+        raise UserError(f"ncu exited with {child.exit_code}:\n{answer.log[-4000:]}")
     if not report.exists():
-        raise NsightError(
+        raise UserError(
             answer.ending.reason
             if isinstance(answer.ending, Refused)
             else "ncu saw no launch: the kernel function gave the GPU no kernel to run"
@@ -74,4 +70,4 @@ def collect(cell: Cell, timeout_s: float, stem: str) -> None:
     for suffix, options in _PAGES.items():
         with replacing(stem + suffix) as scratch, scratch.open("wb") as file:
             if subprocess.run([ncu, "--import", report, *options], stdout=file).returncode:
-                raise NsightError(f"ncu cannot read its own report, {report}")
+                raise UserError(f"ncu cannot read its own report, {report}")

@@ -1,27 +1,29 @@
 """One process for a kernel's cells, since a start takes ten seconds, yet each finding tied to one cell."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
-from kernelgrid.spec import Cell
+from kernelgrid.atomic import write_text
+from kernelgrid.checking.verdicts import Row
+from kernelgrid.paths import LOGS
+from kernelgrid.schema import FAILING
+from kernelgrid.spec import Cell, PlannedCell
 from kernelgrid.tools.sanitizer.invocation import Run
 
 
-@dataclass(frozen=True)
-class Sanitized:
-    cell: Cell
-    fields: dict[str, Any]  # with `status` and `reason`
-    output: str = ""  # of the process in which it failed
-
-
-def sanitize(cells: list[Cell], run: Callable[[list[Cell]], Run]) -> Iterator[Sanitized]:
+def sanitizer_rows(planned: list[PlannedCell], run: Callable[[list[Cell]], Run], again: str) -> list[Row]:
+    """Rows of `schema.FINDINGS`. `again` is the command that, given a cell's key, checks it alone."""
+    found, cells = {}, [each.cell for each in planned if each.path]
     for kernel in dict.fromkeys(cell.case.kernel for cell in cells):
-        yield from _sanitize_kernel([cell for cell in cells if cell.case.kernel == kernel], run)
+        for cell, row, output in sanitize([cell for cell in cells if cell.case.kernel == kernel], run):
+            if row["status"] in FAILING:
+                row |= {"log": f"{LOGS}/sanitize/{cell.name}.log", "command": f"{again} {cell.key}"}
+                write_text(row["log"], output)
+            found[cell.key] = row
+    return [each.columns() | found.get(each.cell.key, {}) for each in planned]
 
 
-def _sanitize_kernel(cells: list[Cell], run: Callable[[list[Cell]], Run]) -> Iterator[Sanitized]:
-    """A batch with a finding is split until one cell shows it alone."""
+def sanitize(cells: list[Cell], run: Callable[[list[Cell]], Run]) -> Iterator[tuple[Cell, Row, str]]:
+    """Each cell with its row and its process's output. A batch with a finding is split until one shows it."""
     batches = [cells]
     while batches:
         if not (batch := batches.pop()):
@@ -33,13 +35,13 @@ def _sanitize_kernel(cells: list[Cell], run: Callable[[list[Cell]], Run]) -> Ite
             for cell in begun:
                 row = done.begun[cell.key]
                 status = {"measured": "ok", "refused": "error"}.get(row["outcome"], row["outcome"])
-                yield Sanitized(cell, row | {"status": status}, done.output)
+                yield cell, row | {"status": status}, done.output
         elif len(begun) == 1:
             row = done.begun[begun[0].key] | {"status": "wrong", "reason": done.finding}
-            yield Sanitized(begun[0], row, done.output)
+            yield begun[0], row, done.output
             # The same fault again would cost several starts per cell.
             skipped = {"status": "skipped", "reason": "another cell of this kernel is wrong"}
-            yield from (Sanitized(cell, skipped) for batch in batches for cell in batch)
+            yield from ((cell, skipped, "") for batch in batches for cell in batch)
             return
         elif done.begun[begun[-1].key]["outcome"] == "measured":
             batches += [begun[len(begun) // 2 :], begun[: len(begun) // 2]]

@@ -19,10 +19,6 @@ _SLOWDOWN = 5
 _REMARK = re.compile(r"^=========\s+(\S.*)$", re.MULTILINE)
 
 
-class SanitizerError(UserError):
-    """Nothing could be checked; the message says why."""
-
-
 @dataclass(frozen=True)
 class Run:
     begun: dict[str, dict[str, Any]]  # each cell's row by its key, in order
@@ -32,11 +28,11 @@ class Run:
 
 def find_sanitizer(environment: Environment) -> str:
     if environment.device != "cuda":
-        raise SanitizerError(f"{_NAME} needs an NVIDIA GPU, and this run's device is {environment.device}")
+        raise UserError(f"{_NAME} needs an NVIDIA GPU, and this run's device is {environment.device}")
     toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     folders = [os.environ.get("PATH", ""), *(f"{each}/bin" for each in toolkits if each)]
     if not (found := shutil.which(_NAME, path=os.pathsep.join(folders))):
-        raise SanitizerError(
+        raise UserError(
             f"{_NAME} is not on PATH or in $CUDA_HOME/bin. It comes with the CUDA toolkit, "
             "and as conda-forge's cuda-sanitizer-api"
         )
@@ -62,12 +58,12 @@ def run_under(sanitizer: str, tool: str, timeout_s: float, cells: list[Cell]) ->
     output = "".join(each.log for each in answers.values())
     finding = _first_finding(output, child.exit_code == _FOUND_ERRORS)
     if isinstance(last.ending, Refused):
-        raise SanitizerError(last.ending.reason)
+        raise UserError(last.ending.reason)
     # A sanitizer that cannot attach still lets the cells run, and they must not count as checked.
     unwatched = last.row["outcome"] == "measured" and child.exit_code and not finding
     never_began = not any(each.fields for each in answers.values())
     if never_began or unwatched or re.search("Device not supported|Failed to initialize", output):
-        raise SanitizerError(f"{_NAME} could not run here. Its output:\n{output[-2000:]}")
+        raise UserError(f"{_NAME} could not run here. Its output:\n{output[-2000:]}")
     return Run({key: each.row for key, each in answers.items()}, finding, output)
 
 
