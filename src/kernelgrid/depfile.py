@@ -30,6 +30,7 @@ ABSENT, FOLDER = "", "folder"  # a folder without __init__.py does not end a sea
 SEARCH_PATH, _LIBRARY, _BUNDLED = "<path>", "<kernelgrid>", "<kernels>"
 
 _LARGE_LIBRARY_BYTES, _LARGE_FILE_BYTES, _SAMPLE_BYTES = 4 << 20, 1 << 30, 1 << 18
+_KERNELS = str(WORKFLOW / "kernels")
 _COARSEST_CLOCK_NS = 2 * 10**9
 _OUTPUTS = (RESULTS, "report", ".snakemake")  # the folders of a study that every run writes
 
@@ -50,18 +51,18 @@ class Places:
 
     def name(self, path: str) -> str:
         if rest := below(path, str(LIBRARY)):
-            return f"{_BUNDLED}/{kernel}" if (kernel := below(path, _kernels())) else f"{_LIBRARY}/{rest}"
+            return f"{_BUNDLED}/{kernel}" if (kernel := below(path, _KERNELS)) else f"{_LIBRARY}/{rest}"
         for root in self.search_path:
             if (rest := below(path, root)) and self.path(name := f"{SEARCH_PATH}/{rest}") == path:
                 return name
         if rest := below(path, self.study):
             return rest
-        return f"{_BUNDLED}/{rest}" if (rest := below(path, _kernels())) else path
+        return f"{_BUNDLED}/{rest}" if (rest := below(path, _KERNELS)) else path
 
     def path(self, name: str) -> str:
         anchor, _, rest = name.partition("/")
         if anchor != SEARCH_PATH:
-            home = {_LIBRARY: str(LIBRARY), _BUNDLED: _kernels()}.get(anchor)
+            home = {_LIBRARY: str(LIBRARY), _BUNDLED: _KERNELS}.get(anchor)
             return f"{home}/{rest}" if home else os.path.join(self.study, name)
         if not self._roots.get(top := rest.partition("/")[0]):
             self._roots[top] = [root for root in self.search_path if os.path.exists(f"{root}/{top}")]
@@ -110,11 +111,6 @@ class Places:
         return state
 
 
-@cache
-def _kernels() -> str:
-    return str(WORKFLOW / "kernels")
-
-
 def below(path: str, folder: str) -> str:
     """The rest of a path inside the folder, or else nothing."""
     return path[len(folder) + 1 :] if path.startswith(f"{folder}/") else ""
@@ -130,7 +126,7 @@ def _content_at(path: str, stamp: str) -> str:
 
 
 def _content(path: str) -> str:
-    if below(path, str(LIBRARY)) and path.endswith(".py") and not below(path, _kernels()):
+    if below(path, str(LIBRARY)) and path.endswith(".py") and not below(path, _KERNELS):
         return code_digest([Path(path)])
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())

@@ -141,14 +141,12 @@ class Reference:
     def truth(self) -> Truth:
         """Raises what the reference does, if it cannot run in float64."""
         try:
-            return self._truth(Survey(Widening(quantised=self.quantised)))
+            found = self._evaluate(survey := Survey(Widening(quantised=self.quantised)))
         except (Unsuitable, FileError):
             raise
         except Exception:
-            return self._truth(Survey(Widening(intercepted=False)))
-
-    def _truth(self, survey: Survey) -> Truth:
-        return Truth(*self._evaluate(survey), survey)
+            found = self._evaluate(survey := Survey(Widening(intercepted=False)))
+        return Truth(*found, survey)
 
     def spreads(self, truth: Truth, amplitude: float, signs: tuple[int, ...] = (1,)) -> list[torch.Tensor]:
         spreads = [no_spread(each) for each in truth.values]

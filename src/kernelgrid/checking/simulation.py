@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from triton import Config
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import InterpreterError
 
 from kernelgrid.checking.races import Race, Waiting, watch_launch
 from kernelgrid.compat import interpreter, interpreter_compile, interpreter_hooks
@@ -24,6 +25,7 @@ _ASKS_FOR_A_GPU = re.compile(
 )
 # AMD's compiler pads a small tl.dot, which does not make such a kernel one for AMD.
 _SMALL_DOT = "Input shapes should have"
+_KERNELS_OWN = (AssertionError, MemoryError)  # any other error in code that compiles is the interpreter's
 _SIZE_LIMIT = re.compile(f"{_SMALL_DOT}|must be a power of 2")
 
 
@@ -116,7 +118,8 @@ def _launch(
         if isinstance(cause, Waiting):
             reason = f"a program of {name} waits for a later one, and the interpreter runs them in turn"
             raise Unsuitable(f"needs a GPU: {reason}") from error
-        if compiles and interpreter.is_own_limit(error):
+        is_interpreters = isinstance(error, InterpreterError) and not isinstance(cause, _KERNELS_OWN)
+        if compiles and is_interpreters:
             reason = f"{name} compiles, but the interpreter cannot run it ({describe(cause)})"
             raise Unsuitable(f"needs a GPU: {reason}") from error
         raise

@@ -15,13 +15,12 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton._C.libtriton import interpreter as native
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from kernelgrid.compat import interpreter_hooks as hooks
 from kernelgrid.compat import interpreter_language, interpreter_mode
 from kernelgrid.compat.private import require
 
@@ -93,14 +92,6 @@ def unusable(dtype_name: str) -> str:
     return f"the interpreter of Triton {triton.__version__} fails its {dtype_name} self-test ({fault})"
 
 
-def is_own_limit(error: BaseException) -> bool:
-    """Whether a launch of code that compiles failed for being interpreted, and not by an assertion."""
-    inside = isinstance(error, InterpreterError)
-    while error.__cause__:
-        error = error.__cause__
-    return inside and not isinstance(error, AssertionError | MemoryError)
-
-
 def _replace(owner: Any, name: str, value: Any) -> None:
     require(owner, name)  # under a name that Triton has dropped, the repair would silently be lost
     setattr(owner, name, value)
@@ -167,9 +158,9 @@ def _atomic(original: Callable[..., Any], builder: InterpreterBuilder, *args: An
     found, terms = np.zeros(addresses.shape, np.uint16), _decode(values).ravel()
     while len(waiting):  # lanes that share an address take turns
         now = waiting[np.unique(addresses[waiting], return_index=True)[1]]
-        found[now] = native.load(addresses[now], np.ones(len(now), bool), found[now], found.dtype)
+        found[now] = hooks.read(addresses[now], found.itemsize)
         sums = _encode(_decode(TensorHandle(found[now], tl.bfloat16)) + terms[now], tl.bfloat16)
-        native.store(addresses[now], sums.data, np.ones(len(now), bool))
+        hooks.write(addresses[now], sums.data)
         waiting = np.setdiff1d(waiting, now)
     return TensorHandle(found.reshape(pointers.data.shape), tl.bfloat16)
 

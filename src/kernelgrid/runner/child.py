@@ -13,9 +13,9 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Client, Connection, Pipe, wait
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from kernelgrid.runner.messages import (
     HOLDING,
@@ -40,7 +40,7 @@ START_S = 600
 WRAPPER_PATIENCE_S = 600
 
 
-class Child:
+class Child(AbstractContextManager["Child"]):
     """Starts when first asked, and again after it was stopped.
 
     It is a fork, unless a `wrapper` is given: the command of a tool that must start the process itself.
@@ -55,9 +55,6 @@ class Child:
         self.environment, self.abandoned, self.wrapper = environment, abandoned, wrapper
         self.pid = self.exit_code = 0
         self.answer = Answer(ending=Returned())  # to the latest request
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
