@@ -60,16 +60,16 @@ def fit_dispatcher(
     cost = costs(table[:, columns])
     served = np.isfinite(cost).any(axis=1)
     keys = _shared([case for case, kept in zip(cases, served, strict=True) if kept])
-    rule = _fit(keys, np.minimum(cost[served], UNSERVED))
-    used = list(dict.fromkeys(_leaves(rule)))
+    used: dict[int, int] = {}
+    rule = _renumbered(_fit(keys, np.minimum(cost[served], UNSERVED)), used)
     measured = {name: _values(keys, name) for name in keys[0]}
-    return Dispatcher(tuple(dict(tunings[columns[each]]) for each in used), _renumbered(rule, used), measured)
+    return Dispatcher(tuple(dict(tunings[columns[each]]) for each in used), rule, measured)
 
 
 def dispatch_shortlist(cases: Sequence[Key], table: np.ndarray, limit: int = 8) -> list[int]:
     """The columns that serve best both the cases and the sizes between them."""
     cost = costs(table)
-    between = [np.maximum(cost[low], cost[high]) for _, low, high in _neighbours(_shared(cases))]
+    between = [np.maximum(cost[low], cost[high]) for _, low, high in _neighbours(cases)]
     columns = shortlist(np.exp(np.vstack([cost, *between])), limit)
     plain = shortlist(table, limit)
     # A measured case must not lose its only tuning to the sizes between.
@@ -82,7 +82,7 @@ def deciding_cells(cases: Sequence[Key], table: np.ndarray, limit: int = 8) -> l
     cost = costs(table[:, columns])
     needed: list[set[int]] = [set() for _ in cases]
     alone = [[row] for row in range(len(cases))]
-    for rows in (*alone, *([low, high] for _, low, high in _neighbours(_shared(cases)))):
+    for rows in (*alone, *([low, high] for _, low, high in _neighbours(cases))):
         worse = cost[rows].max(axis=0)
         for row in rows if np.isfinite(worse).any() else ():
             needed[row].add(columns[int(worse.argmin())])
@@ -96,7 +96,7 @@ def sizes_between(cases: Sequence[Key], count: int, seed: int = 0) -> list[dict[
     """
     random = np.random.default_rng(seed)
     found = []
-    for name, low, high in _neighbours(_shared(cases)):
+    for name, low, high in _neighbours(cases):
         step = math.gcd(*(case[name] for case in cases))
         first, last = cases[low][name] // step + 1, cases[high][name] // step - 1
         if 0 < first <= last:
@@ -141,15 +141,13 @@ def _varying(keys: Sequence[Key]) -> list[tuple[str, bool]]:
     return sorted(names, key=lambda pair: (pair[1], len(values[pair[0]])))
 
 
-def _neighbours(keys: Sequence[Key]) -> Iterator[tuple[str, int, int]]:
+def _neighbours(cases: Sequence[Key]) -> Iterator[tuple[str, int, int]]:
     """Pairs of cases that differ only in the size with the most values, with none between them."""
-    varying = _varying(keys)
-    if not varying or not varying[-1][1]:
+    if not (name := main_size(keys := _shared(cases))):
         return
-    name = varying[-1][0]
     lines: dict[tuple[Any, ...], list[int]] = {}
     for row in sorted(range(len(keys)), key=lambda row: keys[row][name]):
-        lines.setdefault(tuple(keys[row][other] for other, _ in varying[:-1]), []).append(row)
+        lines.setdefault(tuple(each for other, each in keys[row].items() if other != name), []).append(row)
     for rows in lines.values():
         yield from ((name, a, b) for a, b in pairwise(rows) if keys[b][name] - keys[a][name] > 1)
 
@@ -219,11 +217,8 @@ def _steps(name: str, bounds: Sequence[int | None], rules: Sequence[Rule]) -> Ru
     return (name, "<=", branches) if len(branches) > 1 else rules[-1]
 
 
-def _leaves(rule: Rule) -> list[int]:
-    return [rule] if isinstance(rule, int) else [leaf for each in rule[2].values() for leaf in _leaves(each)]
-
-
-def _renumbered(rule: Rule, used: list[int]) -> Rule:
+def _renumbered(rule: Rule, used: dict[int, int]) -> Rule:
+    """Leaves are numbered as they first appear. `used` gets the new number of each."""
     if isinstance(rule, int):
-        return used.index(rule)
+        return used.setdefault(rule, len(used))
     return rule[0], rule[1], {value: _renumbered(each, used) for value, each in rule[2].items()}

@@ -55,10 +55,6 @@ class Exploration:
     def elapsed_s(self) -> float:
         return self.earlier_s + time.monotonic() - self.began
 
-    def table(self) -> tuple[list[int], np.ndarray]:
-        """The tunings tried, and their times, cases by tunings: `inf` wherever one must not win."""
-        return self.searcher.times()
-
     def run(self, show: Callable[[], None], whole: bool = False) -> None:
         """Until the budget is spent. `whole` also waits for the slowest builds."""
         compilers, minutes = self.measurer.compilers, self.search.minutes or math.inf
@@ -120,7 +116,7 @@ class Exploration:
 
     def _attempt(self, place: int) -> None:
         state, tuning, compilers = self.open[place], self.candidates.tunings[place], self.measurer.compilers
-        cases, table = self.candidates.cases_of(place), self.table()[1]
+        cases, table = self.candidates.cases_of(place), self.searcher.times()[1]
         best_us = np.fmin.reduce(table, axis=1, initial=math.inf).tolist()
         built = {name: compilers.built[name] for name in state.builds}
         attempt = rig_steps.Attempt(

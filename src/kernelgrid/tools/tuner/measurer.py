@@ -17,7 +17,7 @@ class Measurer:
         self.cells, self.compilers = cells, compilers
         self.child = Child(cells[0].environment, abandoned)
         self.provenance: dict[str, Any] = {}
-        self.meanwhile: Callable[[], None] = lambda: None  # work for this process while it waits
+        self.meanwhile: Callable[[], object] = lambda: None  # work for this process while it waits
         self.spent_s: dict[str, float] = {}  # by step
         self.last_s = 0.0
 

@@ -50,7 +50,7 @@ def play_off(exploration: Exploration) -> Outcome:
 
 def _choose(exploration: Exploration, count: int, reach: float) -> Outcome:
     """Each case's fastest, those that decide the dispatcher's rule there, and the next up to `count`."""
-    search, (places, table) = exploration.search, exploration.table()
+    search, (places, table) = exploration.search, exploration.searcher.times()
     table = np.nan_to_num(table, nan=math.inf, posinf=math.inf)
     if search.same_bits:
         bits = [

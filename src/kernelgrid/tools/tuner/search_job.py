@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from kernelgrid.atomic import write_text
@@ -58,7 +60,8 @@ def exploring(plan: Plan, search: Search, cores: int, abandoned: Callable[[], bo
     compilers = Compilers(search.cells[0], max(cores - 1, 1), plan.timeout_s, abandoned)
     measurer = Measurer(search.cells, compilers, abandoned)
     try:
-        measurer.meanwhile = _import_the_model
+        # The model loads while the measuring process opens the GPU.
+        measurer.meanwhile = partial(import_module, "kernelgrid.tuning.surrogate")
         measurer.start()
         listed = []
         if search.blocks == [{}] and not search.axes:
@@ -74,11 +77,6 @@ def exploring(plan: Plan, search: Search, cores: int, abandoned: Callable[[], bo
     finally:
         measurer.child.stop()
         compilers.stop()
-
-
-def _import_the_model() -> None:
-    """While the measuring process opens the GPU."""
-    import kernelgrid.tuning.surrogate  # noqa: F401
 
 
 def _progress(exploration: Exploration) -> str:
