@@ -1,5 +1,6 @@
 """Stored files that must be made again: the damaged or lost ones, and on request the failed ones."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,14 +23,11 @@ def set_aside(paths: Iterable[str]) -> None:
 def is_truncated(path: str) -> bool:
     """Whether the file exists, and does not begin and end as Parquet does."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        with io.FileIO(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            return size < 12 or any(os.pread(file.fileno(), 4, at) != _MAGIC for at in (0, size - 4))
     except FileNotFoundError:
         return False
-    try:
-        size = os.fstat(descriptor).st_size
-        return size < 12 or any(os.pread(descriptor, 4, offset) != _MAGIC for offset in (0, size - 4))
-    finally:
-        os.close(descriptor)
 
 
 def drop_spare(path: str | Path) -> None:

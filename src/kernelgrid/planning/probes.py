@@ -37,10 +37,10 @@ def plan_probes(plan: Plan, cells: Sequence[PlannedCell], interpreter_max_elemen
         groups.setdefault((case.kernel, each.cell.variant, case.backward), []).append(each)
 
     def planned(probe: Cell) -> PlannedCell:
-        probe = _under(code, probe)
+        stored = _stored(code, probe)
         if plan.environment.device == "cpu" and not _is_small(probe.case, interpreter_max_elements):
-            return PlannedCell(probe, "", status="skipped", reason="needs a GPU")
-        return PlannedCell(probe, _path(probe))
+            return PlannedCell(stored.cell, "", status="skipped", reason="needs a GPU")
+        return stored
 
     probes: list[PlannedCell] = []
     for group in groups.values():
@@ -58,15 +58,12 @@ def _is_small(case: CaseSpec, limit: int) -> bool:
 def possible_probes(cells: Iterable[Cell]) -> set[str]:
     """The file of every probe that some choice among these cells would make."""
     code = probe_code_digest()
-    return {_path(_under(code, probe)) for cell in cells for probe in _probes([cell])}
+    return {_stored(code, probe).path for cell in cells for probe in _probes([cell])}
 
 
-def _under(code: str, probe: Cell) -> Cell:
-    return replace(probe, harness=digest([probe.harness, code]))
-
-
-def _path(probe: Cell) -> str:
-    return f"{EDGES}/{probe.name}.parquet"
+def _stored(code: str, probe: Cell) -> PlannedCell:
+    probe = replace(probe, harness=digest([probe.harness, code]))
+    return PlannedCell(probe, f"{EDGES}/{probe.name}.parquet")
 
 
 def _probes(cells: list[Cell]) -> Iterator[Cell]:
