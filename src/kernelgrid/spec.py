@@ -34,7 +34,7 @@ class Stored:
 
 
 def _typed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, dict | list):
+    if not isinstance(value, dict | list | tuple):
         return value
     origin, members = get_origin(kind), get_args(kind)
     if origin in (list, tuple):

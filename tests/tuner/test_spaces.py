@@ -1,5 +1,7 @@
 """What planning makes of large spaces, ranges and dispatchers."""
 
+import json
+
 import pytest
 
 from kernelgrid.config.document import read_documents
@@ -7,7 +9,7 @@ from kernelgrid.config.errors import ConfigError
 from kernelgrid.config.model import parse_config
 from kernelgrid.planning.planner import make_plan
 from kernelgrid.planning.searches import Search
-from kernelgrid.spec import Environment
+from kernelgrid.spec import Environment, Plan, to_json
 from kernelgrid.tools.tuner.candidates import Candidates
 from kernelgrid.tuning.dispatcher import Dispatcher
 from kernelgrid.tuning.dispatcher_file import Shipped, dispatcher_source
@@ -49,6 +51,12 @@ def test_a_long_sweep_is_announced_and_max_cells_says_what_is_too_long(plan, not
     assert "6,000 cells, which would take about 52 minutes" in notes[0]
     with pytest.raises(ConfigError, match="tune`"):
         plan(long, max_cells=5000)
+
+
+def test_a_search_is_the_same_after_its_plan_was_saved(plan):
+    planned = plan(LARGE, tuning=True)
+    saved = Plan.from_dict(json.loads(to_json(planned)))
+    assert Search.from_dict(saved.searches[0].settings) == Search.from_dict(planned.searches[0].settings)
 
 
 def test_tune_makes_one_job_of_a_million_tunings_and_refuses_more(plan):
