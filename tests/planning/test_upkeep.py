@@ -2,6 +2,7 @@
 
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,9 +112,9 @@ def test_a_harmed_figure_renews_its_stage(planned, study, stage, output, file, t
     ("other_target", "waits"),
     [("report", True), ("validate", True), ("./results/validation.csv", True), ("history", False)],
 )
-def test_save_waits_for_tables_however_they_are_named(planned, monkeypatch, other_target, waits):
-    monkeypatch.setattr(targets.snakemake, "targets", lambda workflow: {"save", other_target})
-    inputs = targets.Inputs(None, planned(CONFIG), lambda study: study)
+def test_save_waits_for_tables_however_they_are_named(planned, other_target, waits):
+    snakemake = SimpleNamespace(targets=lambda: {"save", other_target})
+    inputs = targets.Inputs(snakemake, planned(CONFIG), lambda study: study)
     assert inputs.work(None) == list(targets.REPORT) * waits
 
 
