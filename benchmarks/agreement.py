@@ -15,7 +15,7 @@ _KEY = ["kernel", "case", "tuning", "provider"]
 
 
 def agreement(first: Path, second: Path) -> pd.DataFrame:
-    pairs = device_times(load_run(first)).merge(device_times(load_run(second)), on=_KEY)
+    pairs = pd.merge(*(device_times(load_run(each))[[*_KEY, "time_us"]] for each in (first, second)), on=_KEY)
     gap_us = (pairs["time_us_x"] - pairs["time_us_y"]).abs()
     pairs["agrees"] = gap_us <= (0.02 * pairs[["time_us_x", "time_us_y"]].min(axis=1)).clip(lower=0.1)
     pairs["gap"] = gap_us / pairs["time_us_x"]

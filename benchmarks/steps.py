@@ -113,7 +113,7 @@ def whole_rule(study: Path, runs: int) -> str:
     """Through Snakemake, with another GPU's run, a CPU's run of the first release and a damaged one."""
     saved, slowed = study / "results/saved", {"sigmoid": runs // 3, "batch_matmul": runs - 5}
     make_history(saved, runs, slowed)
-    shutil.copytree(_REFERENCE / "h100", saved / "h100")
+    shutil.copytree(ROOT / "tests/formats/v1/h100", saved / "h100")
     shutil.copytree(ROOT / "tests/released/starter/results/saved/released", saved / "cpu")
     (shutil.copytree(saved / "run-0", saved / "damaged") / "measurements.parquet").write_bytes(b"PAR1")
     shutil.copy(ROOT / "config.yaml", study)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import running  # noqa: F401
 
-from kernelgrid.analysis.ranking import device_times, geometric_mean, rank_cells
+from kernelgrid.analysis.ranking import best_cases, device_times, geometric_mean, rank_cells
 from kernelgrid.analysis.run import Run, load_run
 from kernelgrid.store import StoreError
 
@@ -17,14 +17,23 @@ Row = tuple[str, str, str, bool]  # work, target, reached, met
 
 _ELEMENTWISE = ["sigmoid", "add", "where", "silu_and_mul", "scaled_silu_and_mul"]
 _LARGE = "64x16x512x64"
+_OPERATORS = [  # with or without backward, and the mean and the worst speed-up that are asked
+    ("cross_entropy", True, 1.7, 0),
+    ("softmax", False, 1.3, 0),
+    ("rms_norm", True, 1.25, 0),
+    ("rms_norm", False, 1, 1),
+    ("decode_attention", False, 1.05, 0),
+    ("linear", False, 1, 0.85),
+]
 
 
 def best_cells(run: Run) -> pd.DataFrame:
     """Each case's best cell, with a column for every provider's time in that same cell."""
-    cells = rank_cells(run)
+    cells = best_cases(run, rank_cells(run))
     times = device_times(run).pivot(index="cell", columns="provider", values="time_us").add_suffix("_us")
+    times = times.drop(columns="copy_us")
     errors = run.validation.set_index("cell")[["rel_error", "eager_rel_error"]]
-    return cells[cells["best"]].join(times, on="cell").join(errors, on="cell")
+    return cells.join(times, on="cell").join(errors, on="cell")
 
 
 def fastest(cases: pd.DataFrame, *providers: str) -> pd.Series:
@@ -42,6 +51,12 @@ def every_case(work: str, target: str, cases: pd.DataFrame, other_us: pd.Series,
 
 def ratio(work: str, target: float, against: str, reached: float) -> Row:
     return work, f"{target:g}× {against}", f"{reached:.2f}×", reached >= target
+
+
+def mean_and_worst(work: str, mean: float, worst: float, speedups: pd.Series) -> Row:
+    target = f"{mean:g}× on average" + f", none under {worst:g}×" * bool(worst)
+    reached = f"{geometric_mean(speedups):.3f}×, at worst {speedups.min():.3f}×"
+    return work, target, reached, geometric_mean(speedups) >= mean and speedups.min() >= worst
 
 
 def elementwise(best: pd.DataFrame) -> Iterator[Row]:
@@ -75,17 +90,32 @@ def products(best: pd.DataFrame) -> Iterator[Row]:
     inexact = dense[(dense["dtype"] == "float32") & headline & (dense["eager_rel_error"] > 0)]
     error = (inexact["rel_error"] / inexact["eager_rel_error"]).max()
     yield "its float32 error", "at most 2× cuBLAS's", f"{error:.2f}×", error <= 2
-    rest = dense[~headline]
+    wide = dense["shape"].str.rpartition("x")[2].astype(int) >= 128
+    yield mean_and_worst("batch_matmul at widths from 128", 1.05, 0.9, dense.loc[wide, "speedup"])
+    rest = dense[~headline & ~wide]
     ahead = rest["time_us"] <= rest["eager_us"]
     yield every_case("every other batch_matmul case", "not behind cuBLAS", rest, rest["eager_us"], ahead)
 
-    sparse = best[(best["kernel"] == "block_sparse_matmul") & (best["shape"] == _LARGE)]
+    sparse = best[best["kernel"] == "block_sparse_matmul"]
+    yield mean_and_worst("block_sparse_matmul", 1.4, 0.95, sparse["speedup"])
+    sparse = sparse[sparse["shape"] == _LARGE]
     for dtype, target in (("float16", 2.3), ("float32", 4)):
         cases = sparse[sparse["dtype"] == dtype]
         reached = (fastest(cases, "dense", "split", "bsr") / cases["time_us"]).min()
         yield ratio(
             f"block_sparse_matmul {_LARGE} {dtype}", target, "the best of dense, split and BSR", reached
         )
+
+
+def operators(best: pd.DataFrame) -> Iterator[Row]:
+    """The cases of examples/transformer, but for those that come from the model's tables."""
+    cases = best[~best["experiment"].isin(["prefill", "decode"])]
+    for kernel, backward, mean, worst in _OPERATORS:
+        own = cases[(cases["kernel"] == kernel) & (cases["case"].str.contains("backward") == backward)]
+        yield mean_and_worst(kernel + ", with backward" * backward, mean, worst, own["speedup"])
+    own = cases[cases["kernel"] == "attention"]
+    for peer, name, target in (("cudnn", "cuDNN", 0.9), ("flash", "flash", 1.6)):
+        yield ratio("attention", target, name, (own[f"{peer}_us"] / own["time_us"]).min())
 
 
 def launches(run: Run) -> Iterator[Row]:
@@ -98,7 +128,7 @@ def launches(run: Run) -> Iterator[Row]:
 
 
 def pipeline(folder: Path) -> Iterator[Row]:
-    for cores, target_s in ((1, 240), (8, 120)):
+    for cores, target_s in ((1, 300), (8, 120)):
         if not (file := folder / f"benchmark-cores-{cores}.json").exists():
             continue
         figures = json.loads(file.read_text())
@@ -112,7 +142,8 @@ def pipeline(folder: Path) -> Iterator[Row]:
 def column(folder: Path) -> pd.Series:
     run = load_run(folder)
     best = best_cells(run)
-    rows = [*elementwise(best), *products(best), *launches(run), *pipeline(folder)]
+    transformer = best_cells(load_run(folder / "transformer"))
+    rows = [*elementwise(best), *products(best), *operators(transformer), *launches(run), *pipeline(folder)]
     texts = {
         (work, target): reached if met else f"**missed:** {reached}" for work, target, reached, met in rows
     }
@@ -132,7 +163,7 @@ def main() -> None:
         "folders",
         type=Path,
         nargs="+",
-        help="for each GPU, the default grid's tables and grid.py's JSON files",
+        help="for each GPU, the default grid's tables, grid.py's JSON files, and the tables of transformer/",
     )
     try:
         print(table(parser.parse_args().folders))

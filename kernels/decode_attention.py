@@ -127,7 +127,7 @@ def kernel(
     _decode_attention[caches * splits, triton.cdiv(group, block_m)](
         *(parts, log_weights, q.contiguous(), k.contiguous(), v.contiguous(), length, splits, share),
         *(softmax_scale(width), group, width, block_m, block_n, padded),
-        num_warps=num_warps,
+        num_warps=max(num_warps, block_m // 16),  # a warp's registers hold the sums of 16 heads
         num_stages=num_stages,
     )
     if splits > 1:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from studies import ROOT
 
-REFERENCE = ROOT / "results/reference/h100"
+REFERENCE = ROOT / "results/reference/h200"
 
 
 def output_of(script, *arguments):
@@ -14,7 +14,7 @@ def output_of(script, *arguments):
 
 
 def test_the_docs_show_the_table_that_the_reference_runs_give():
-    table = output_of("targets.py", REFERENCE.with_name("h200"), REFERENCE)
+    table = output_of("targets.py", REFERENCE)
     assert table.count("\n") > 10
     assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8")
 

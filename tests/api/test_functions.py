@@ -219,14 +219,14 @@ def test_a_table_with_times_shows_them():
 
 
 def test_load_takes_results_or_a_study(tmp_path):
-    shutil.copytree(ROOT / "results/reference/h100", tmp_path / "results")
+    shutil.copytree(ROOT / "results/reference/h200", tmp_path / "results")
     assert (
         len(kernelgrid.load(tmp_path).validation) == len(kernelgrid.load(tmp_path / "results").validation) > 0
     )
     for folder, words in [
         (tmp_path / "none", "does not exist"),
         (tmp_path / "results/validation.parquet", "is a file"),
-        (ROOT / "results/reference", "name one of .*h100"),
+        (ROOT / "results/reference", "name one of .*h200"),
         (ROOT / "docs", "snakemake"),
     ]:
         with pytest.raises(StoreError, match=words):

@@ -47,10 +47,17 @@ def test_the_architecture_names_files_that_exist_and_every_package():
     assert {f"{each.parent.name}/" for each in package.glob("*/__init__.py")} - paths == {"plan/"}
 
 
-def test_the_readmes_figures_are_the_reference_runs():
-    run = ROOT / "results/reference/h200"
+def figures_of(run):
+    """For each kernel, its mean, its worst case and its share of the limit, as the summary gives them."""
     summary = markdown.summary(judge(examine(load_run(run)), Comparison(), run))
     rows = [line.strip("| ").split(" | ") for line in summary.splitlines() if line.startswith("| `")]
-    table = "".join(f"| {name} | {mean} | {worst} | {share} |\n" for name, *_, mean, worst, _, share in rows)
+    return {name: (mean, worst, share) for name, *_, mean, worst, _, share in rows}
+
+
+def test_the_readmes_figures_are_the_reference_runs():
+    run = ROOT / "results/reference/h200"
+    own, fresh = figures_of(run) | figures_of(run / "transformer"), figures_of(run / "fresh")
+    rows = [(name, *own[name], *fresh.get(name, "––")[:2]) for name in own]
     assert len(rows) == len(list((ROOT / "kernels").glob("*.py")))
-    assert table in (ROOT / "README.md").read_text(encoding="utf-8")
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert table in (ROOT / "README.md").read_text(encoding="utf-8"), table

@@ -73,6 +73,12 @@ def test_the_operators_build_and_only_hopper_gets_the_copy_engine(target):
         assert in_gluon or re.search(r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4", code), cell.name
 
 
+def test_a_large_group_of_heads_gets_a_warp_for_every_sixteen():
+    dims = OPERATORS["decode_attention"] | {"H": 56, "H_kv": 1}
+    cell = make_cell(bundled("decode_attention"), dims.values(), "bfloat16", dim_names=tuple(dims))
+    assert re.search(r"\.reqntid (\d+)", build("sm_90", [cell])[0])[1] == "128"
+
+
 def test_odd_sizes_keep_wide_stores():
     names = ("sigmoid", "add", "silu_and_mul", "where")
     for name, code in zip(

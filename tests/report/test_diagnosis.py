@@ -73,7 +73,7 @@ def test_the_programs_that_an_sm_holds(tmp_path, threads, registers, shared_byte
     assert gather_facts(run, best_cases(run, rank_cells(run)))["resident"].item() == resident
 
 
-@pytest.mark.parametrize("ceilings", ["tests/report/slow-h100", "results/reference/h100"])
+@pytest.mark.parametrize("ceilings", ["tests/report/slow-h100", "tests/formats/v1/h100"])
 def test_each_slowed_kernel_of_a_real_run_gets_its_own_cause_and_no_other(ceilings):
     """examples/slow on an H100. Another process held down that run's own float32 ceiling."""
     run = replace(load_run(ROOT / "tests/report/slow-h100"), ceilings=load_run(ROOT / ceilings).ceilings)
@@ -86,7 +86,7 @@ def test_each_slowed_kernel_of_a_real_run_gets_its_own_cause_and_no_other(ceilin
 
 def test_an_earlier_releases_run_is_diagnosed_from_what_it_has(tmp_path):
     assert names(load_run(write_run(tmp_path, [cell(time_us=200.0, spills=64)]))) == ["spills"]
-    run = load_run(ROOT / "results/reference/h200")
+    run = load_run(ROOT / "tests/formats/v1/h100")
     tiny = run.validation.loc[run.validation["case"] == "2x150x24 float32", "cell"]
     assert [causes[0].name for key, causes in diagnose(run).items() if key in set(tiny)] == ["too_short"]
 
