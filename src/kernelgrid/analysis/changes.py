@@ -104,7 +104,7 @@ def compare_runs(before: Run, now: Run, settings: Comparison, ship: ShipSettings
     told = _among(tunings, cases.loc[cases["change"].isin(["broken", "fixed"]), [*_WORK, "change"]])
     same_row = [*_WORK, "change", "tuning_before", "tuning_now"]
     told |= _among(tunings, cases.loc[cases["gated"], same_row])
-    told |= _among(tunings, cases[same_row]) & ~tunings["gated"]
+    told |= _among(tunings, cases[same_row]) & ~tunings["gated"].to_numpy()
     tunings = tunings[~told & tunings["change"].isin(["broken", "slower", "faster", "fixed"])]
 
     timed = cases.dropna(subset="ratio")
@@ -130,14 +130,9 @@ def _counts(rows: pd.DataFrame) -> dict[str, int]:
     return {change: int(found[change]) for change in CHANGES if change in found}
 
 
-def _rows(frame: pd.DataFrame, columns: list[str]) -> list[tuple[str, ...]]:
-    return list(frame[columns].itertuples(index=False, name=None))
-
-
-def _among(frame: pd.DataFrame, wanted: pd.DataFrame) -> pd.Series:
+def _among(frame: pd.DataFrame, wanted: pd.DataFrame) -> np.ndarray:
     """Whether each row equals one of `wanted`, in that table's columns."""
-    lookup = set(_rows(wanted, list(wanted)))
-    return pd.Series([row in lookup for row in _rows(frame, list(wanted))], frame.index, dtype=bool)
+    return pd.MultiIndex.from_frame(frame[list(wanted)]).isin(pd.MultiIndex.from_frame(wanted))
 
 
 def _cells(run: Run) -> pd.DataFrame:
@@ -162,13 +157,11 @@ def _judged(before: pd.DataFrame, now: pd.DataFrame, apart: list[str], settings:
     rows = before.merge(now, on=[*_WORK, *apart], how="outer", suffixes=("_before", "_now"))
     rows["case"] = rows["case_now"].combine_first(rows["case_before"])
     rows["ratio"] = rows["time_us_now"] / rows["time_us_before"]
-    group = ["kernel", *apart]
     short = rows[rows["ratio"].notna() & (settings.threshold * rows["time_us_before"] < settings.noise_us)]
-    trends = {key: _trend(own, settings.threshold) for key, own in short.groupby(group)}
-    verdicts = [
-        _judge(row, settings, trends.get(key, ""))
-        for row, key in zip(rows.itertuples(), _rows(rows, group), strict=True)
-    ]
+    trends: dict[int, str] = {}
+    for _, own in short.groupby(["kernel", *apart]):
+        trends |= dict.fromkeys(own.index, _trend(own, settings.threshold))
+    verdicts = [_judge(row, settings, trends.get(row.Index, "")) for row in rows.itertuples()]
     rows[["change", "note"]] = pd.DataFrame(verdicts, columns=["change", "note"], dtype=object)
     if apart:
         rows.loc[rows["change"] == "broken", "note"] = rows["reason_now"]
