@@ -28,7 +28,7 @@ def assignments(text: str) -> list[tuple[str, str]]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    named: dict[str, Any] = {"type": assignments, "action": "append", "default": [], "metavar": "NAME=VALUE"}
+    named: dict[str, Any] = {"type": assignments, "action": "extend", "default": [], "metavar": "NAME=VALUE"}
     add("file", metavar="FILE", help="a kernel file, a kernel's name, or a KernelBench problem")
     add("solution", metavar="SOLUTION", nargs="?", help="the problem's solution, which defines ModelNew")
     add("--shape", help="as 4096x4096")
@@ -73,19 +73,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """A config of one experiment, which lacks only its kernel."""
-    dims, tuning, options = (
-        {name: value for pairs in given for name, value in pairs}
-        for given in (arguments.dim, arguments.tuning, arguments.option)
-    )
+    tuning = dict(arguments.tuning)
     block = tuning.pop("block", arguments.block)
     experiment = {
         "shapes": arguments.shape and [arguments.shape],
-        "dims": dims,
+        "dims": dict(arguments.dim),
         "dtypes": arguments.dtype,
         "strides": arguments.strides and [arguments.strides],
         "blocks": block and [block],
         "tuning": tuning,
-        "options": options,
+        "options": dict(arguments.option),
         "variants": arguments.variant,
         "backward": arguments.backward,
     }
