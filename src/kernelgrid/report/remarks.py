@@ -31,8 +31,6 @@ def qualifiers(score: Score) -> list[str]:
 
 
 def variant_sentence(score: Score) -> str:
-    if not score.variants:
-        return ""
     first = score.variants[0].variant
     parts = [
         f"{each.variant} wins {each.wins:,} of {formats.count(score.cases, 'case')}"
