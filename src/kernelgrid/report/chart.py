@@ -1,7 +1,7 @@
 """A figure before it is drawn: its data, its words, and the look of each provider."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
@@ -58,7 +58,8 @@ def provider_looks(providers: Iterable[str]) -> Looks:
     return {name: looks[name] for name in sorted(looks, key=lambda name: name == "copy")}
 
 
-def looks_of(data: pd.DataFrame, looks: Looks) -> Looks:
-    """Only the providers in `data`, so that a peer elsewhere in the run does not outdate the figure."""
-    present = set(data["provider"])
-    return {name: look for name, look in looks.items() if name in present}
+def with_looks(chart: Chart, looks: Looks) -> Chart:
+    """Only those of its own providers, so that a peer elsewhere in the run does not outdate the figure."""
+    present = set(chart.data.get("provider", ()))
+    own = {name: look for name, look in looks.items() if name in present}
+    return replace(chart, options=chart.options | {"looks": own}) if own else chart

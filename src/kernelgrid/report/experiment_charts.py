@@ -8,27 +8,26 @@ import pandas as pd
 
 from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.ranking import device_times
-from kernelgrid.analysis.run import Run
 from kernelgrid.analysis.variants import side_by_side
 from kernelgrid.analysis.workloads import without_settings
 from kernelgrid.report import formats
-from kernelgrid.report.chart import Chart, Looks, looks_of, safe_name
+from kernelgrid.report.chart import Chart, safe_name
 
 PANELS = 4
 PAGES = 12
 SIZES, SIZE_PAGES = 3, 2  # for each kernel
 
 
-def sweep_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
+def sweep_charts(findings: Findings) -> Iterator[Chart]:
     """For each named experiment and numeric option that it varies: time against that option."""
     named = findings.cases[findings.cases["experiment"] != ""]
     for (experiment, kernel), cases in named.groupby(["experiment", "kernel"]):
         for option, points in sorted(_sweeps(findings.kernels[kernel], cases, "options_json").items()):
             place = "sweep", experiment, f"{safe_name(kernel)}.{safe_name(option)}"
-            yield from _pages(place, f"{kernel}: time against {option}", option, points, looks, PAGES)
+            yield from _pages(place, f"{kernel}: time against {option}", option, points, PAGES)
 
 
-def size_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
+def size_charts(findings: Findings) -> Iterator[Chart]:
     """Time against each named size that most of a kernel's cases vary with the others fixed."""
     for kernel, own in findings.kernels.items():
         sweeps = _sweeps(own, own.cases, "dims_json")
@@ -36,7 +35,7 @@ def size_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
         for name in sorted(reach, key=lambda name: -reach[name])[:SIZES]:
             if 2 * reach[name] >= max(reach.values()):
                 place = "kernel", kernel, f"size-{safe_name(name)}"
-                yield from _pages(place, f"Time against {name}", name, sweeps[name], looks, SIZE_PAGES)
+                yield from _pages(place, f"Time against {name}", name, sweeps[name], SIZE_PAGES)
 
 
 def _sweeps(own: Findings, cases: pd.DataFrame, column: str) -> dict[str, pd.DataFrame]:
@@ -65,7 +64,7 @@ def _number(value: Any) -> float:
 
 
 def _pages(
-    place: tuple[str, str, str], title: str, option: str, points: pd.DataFrame, looks: Looks, most: int
+    place: tuple[str, str, str], title: str, option: str, points: pd.DataFrame, most: int
 ) -> Iterator[Chart]:
     section, subject, topic = place
     dtypes = dict(zip(points["panel"], points["dtype"], strict=True))
@@ -91,11 +90,12 @@ def _pages(
             alt=f"Time against {option} for {'; '.join(page)}. Fastest of the {len(fastest)} points: {wins}.",
             drawing="sweep",
             data=data,
-            options={"panels": page, "x_label": option, "looks": looks_of(data, looks)},
+            options={"panels": page, "x_label": option},
         )
 
 
-def launch_charts(run: Run) -> Iterator[Chart]:
+def launch_charts(findings: Findings) -> Iterator[Chart]:
+    run = findings.run
     rows = run.launch[(run.launch["status"] == "ok") & (run.launch["host_us"] > 0)]
     if rows.empty or run.correctness_only:
         return

@@ -13,7 +13,7 @@ from pathlib import Path
 from kernelgrid.analysis.findings import Findings
 from kernelgrid.analysis.variants import provider_name
 from kernelgrid.atomic import replacing, write_text
-from kernelgrid.report.chart import Chart, Figure, provider_looks
+from kernelgrid.report.chart import Chart, Figure, provider_looks, with_looks
 from kernelgrid.report.experiment_charts import launch_charts, size_charts, sweep_charts
 from kernelgrid.report.kernel_charts import kernel_charts
 from kernelgrid.spec import FORMAT_VERSION, digest, digest_files
@@ -29,12 +29,8 @@ _WORDS = [each.name for each in fields(Figure)]
 def charts_of(findings: Findings) -> list[Chart]:
     measured = findings.run.measurements
     looks = provider_looks([*measured["provider"], *map(provider_name, measured["variant"].unique())])
-    return [
-        *size_charts(findings, looks),
-        *kernel_charts(findings, looks),
-        *sweep_charts(findings, looks),
-        *launch_charts(findings.run),
-    ]
+    kinds = size_charts, kernel_charts, sweep_charts, launch_charts
+    return [with_looks(chart, looks) for charts in kinds for chart in charts(findings)]
 
 
 def update_figures(findings: Findings, folder: Path, processes: int = 1) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from kernelgrid.analysis.ranking import device_times, geometric_mean, has_flag, 
 from kernelgrid.analysis.run import Run
 from kernelgrid.report import formats
 from kernelgrid.report.case_labels import relabelled
-from kernelgrid.report.chart import Chart, Looks, looks_of
+from kernelgrid.report.chart import Chart
 from kernelgrid.report.heatmaps import heatmaps
 
 _SIZE_AXIS = {"x_label": "Bytes read and written", "x_format": "size"}
@@ -22,20 +22,19 @@ _SIZE_AXIS = {"x_label": "Bytes read and written", "x_format": "size"}
 class _Kernel:
     name: str
     run: Run
-    looks: Looks
     cases: pd.DataFrame  # its rows of best_cases
     times: pd.DataFrame  # every provider in those cells, with the kernel's own bytes and flops
 
 
-def kernel_charts(findings: Findings, looks: Looks) -> Iterator[Chart]:
+def kernel_charts(findings: Findings) -> Iterator[Chart]:
     for name, own in findings.kernels.items():
         charts = []
         if len(own.cases):
             times = device_times(own.run).drop(columns=["bytes", "flops"])
             times = own.cases[["cell", "bytes", "flops"]].merge(times, on="cell")
-            kernel = _Kernel(name, own.run, looks, own.cases, times)
+            kernel = _Kernel(name, own.run, own.cases, times)
             charts = [chart(kernel) for chart in (_speedup, _time, _bandwidth, _arithmetic, _roofline, _host)]
-        charts.append(_accuracy(name, own.run.validation, looks))
+        charts.append(_accuracy(name, own.run.validation))
         yield from (chart for chart in charts if len(chart.data))
         yield from heatmaps(name, relabelled(own.run, own.run.validation), own.cells)
 
@@ -46,7 +45,6 @@ def _scatter(
     columns = [column for column in ("provider", "x", "y", "low", "high") if column in points]
     drawable = np.isfinite(points["x"]) & np.isfinite(points["y"]) & (points["x"] > 0) & (points["y"] > 0)
     data = points.loc[drawable, columns].sort_values(columns, ignore_index=True)
-    options["looks"] = looks_of(data, kernel.looks)
     return Chart("kernel", kernel.name, topic, *words, "scatter", data, options)
 
 
@@ -154,7 +152,7 @@ def _host(kernel: _Kernel) -> Chart:
     return _scatter(kernel, "host", words, points, diagonal=True, **axes)
 
 
-def _accuracy(name: str, checked: pd.DataFrame, looks: Looks) -> Chart:
+def _accuracy(name: str, checked: pd.DataFrame) -> Chart:
     checked = checked[checked["status"].isin(["ok", "wrong"])]
     wrong, ours, eager = checked["status"] == "wrong", checked["rel_error"], checked["eager_rel_error"]
     # The norm says nothing of such a cell. Earlier releases took it over the finite elements alone.
@@ -181,5 +179,4 @@ def _accuracy(name: str, checked: pd.DataFrame, looks: Looks) -> Chart:
         alt=f"Relative error of {name} and of eager PyTorch. The largest: {facts}.",
         drawing="accuracy",
         data=data,
-        options={"looks": looks_of(data, looks)},
     )
