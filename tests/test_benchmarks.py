@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from collections import Counter
 
 import pandas as pd
+import yaml
 
 from studies import ROOT
 
@@ -39,3 +41,18 @@ def test_the_isolation_benchmark_measures_the_very_cells_that_it_drew(tmp_path):
     key = ["kernel", "case", "tuning"]
     assert len(small) == 3 and sorted(again[key].values.tolist()) == sorted(small[key].values.tolist())
     assert set(again["isolation"]) == {"process"} and set(again["status"]) == {"ok"}
+
+
+def test_the_stored_new_shapes_are_the_seeds_and_another_seed_draws_others(tmp_path):
+    def drawn(seed):
+        output_of("fresh.py", tmp_path / seed, "--seed", seed, "--only-config")
+        experiments = yaml.safe_load((tmp_path / seed / "config.yaml").read_text())["experiments"]
+        return {(each["kernel"], "x".join(map(str, each["dims"].values()))) for each in experiments}
+
+    stored = pd.read_parquet(REFERENCE / "fresh/validation.parquet")
+    shapes, measured = drawn("20261229"), set(stored["kernel"])
+    assert Counter(kernel for kernel, _ in shapes) == {each.stem: 30 for each in ROOT.glob("kernels/*.py")}
+    assert {each for each in shapes if each[0] in measured} == set(
+        zip(stored["kernel"], stored["shape"], strict=True)
+    )
+    assert not shapes & drawn("7")

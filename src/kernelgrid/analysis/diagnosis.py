@@ -17,6 +17,7 @@ _LATENCY_US = 5  # a launch and a few trips to cold memory, one after another, w
 _LAUNCH_US = 2  # what one more launch keeps the device busy for
 # The warps that an SM needs to hide latency. Pipelined products need only two for each of its schedulers.
 _WARPS, _WARPS_OF_A_PRODUCT = 16, 8
+_MOST_ROUNDS = 32  # over more, the SMs drift apart, and no last wave is left
 _FEW_SPILLS = 16  # words; the slow paths of sin and cos keep nearly as many on the stack
 _SATURATED = 80  # percent of a unit's peak, as Nsight Compute draws the line
 
@@ -121,7 +122,7 @@ def _few_programs(case: Facts) -> Cause | None:
 def _last_wave(case: Facts) -> Cause | None:
     # Counted by SM, because a program that has its SM to itself runs faster than one of a full wave.
     each = case.main_programs / case.sms
-    if not each > (1 if case.bound == "compute" else case.resident):
+    if not (1 if case.bound == "compute" else case.resident) < each < _MOST_ROUNDS:
         return None
     return Cause(
         "last_wave",
