@@ -108,3 +108,14 @@ def test_the_example_has_40_shapes_and_1500_tunings():
     candidates = Candidates(Search.from_dict(task.settings))
     assert len(candidates.cases) == 40
     assert candidates.size == len(candidates.tunings) >= 1500
+
+
+@pytest.mark.parametrize(("tiles", "cells"), [([2, 4], 12), (list(range(1, 30)), 36)])
+def test_without_a_gpu_two_ranges_give_six_cases_with_both_ends(plan, study, notes, tiles, cells):
+    study.write("kernels/toy.py", toy.SOURCE.replace("modelled_us", "unused"))
+    dims = {"M": "1..64", "N": "1..64"}
+    planned = plan(
+        {"kernel": "toy", "dims": dims, "dtypes": "float32", "tuning": {"tile": tiles}}, tuning=True
+    )
+    assert len(planned.cells) == cells and "on 6 of its 144 cases" in notes[0]
+    assert {(1, 1), (64, 64)} < {each.cell.case.shape for each in planned.cells}

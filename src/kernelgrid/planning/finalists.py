@@ -15,7 +15,7 @@ from kernelgrid.planning.space import Choice, TuningSpace
 from kernelgrid.spec import CaseSpec, Cell, Environment, Task, Timing, frozen_values, variant_name
 
 _FEW_TUNINGS = 16  # so few are all measured, also by `tune`
-_SAMPLED = 6  # of a larger space, `tune` checks this many where there is no GPU
+_SAMPLED = 6  # without a GPU, `tune` checks this many tunings of a larger space, and cases of a range
 _MANY_TUNINGS = 100  # a grid with fewer gains little from a search, however many cells it has
 _LONG_SWEEP, _ENDLESS_SWEEP = 4_000, 20_000  # cells: the first are announced, and the second refused
 _MOST_CASES = 2_000  # of a search
@@ -65,19 +65,28 @@ def narrowed(
             if found := _searched(situation, experiment, file, specs, space):
                 return found
         elif situation.tuning:
-            which = (
-                f"{_SAMPLED} of its {space.size:,} tunings, chosen at random," if is_large else "its tunings"
-            )
-            situation.note(
-                f"There is no GPU, and the interpreter's times say nothing about speed, so {cases.kernel} "
-                f"is not searched and has no winner. Instead, {which} are checked."
-            )
-            return (
-                Narrowed(searches.sample(space, specs, _SAMPLED, situation.config.seed)) if is_large else None
-            )
+            return _sampled(situation, experiment, specs, space)
     if experiment.search:
         _weigh_sweep(situation, cases, space)
     return None
+
+
+def _sampled(
+    situation: Situation, experiment: Experiment, cases: list[CaseSpec], space: TuningSpace
+) -> Narrowed | None:
+    seed, is_large = situation.config.seed, space.size > _FEW_TUNINGS
+    which = f"{_SAMPLED} of its {space.size:,} tunings, chosen at random," if is_large else "its tunings"
+    some = cases
+    if experiment.has_range and len(cases) > _SAMPLED:  # two ranges give hundreds
+        some = [cases[index * (len(cases) - 1) // (_SAMPLED - 1)] for index in range(_SAMPLED)]
+    situation.note(
+        f"There is no GPU, and the interpreter's times say nothing about speed, so {cases[0].kernel} "
+        f"is not searched and has no winner. Instead, {which} are checked"
+        + (f" on {len(some)} of its {len(cases):,} cases." if some != cases else ".")
+    )
+    if is_large:
+        return Narrowed(searches.sample(space, some, _SAMPLED, seed))
+    return Narrowed({case.label: list(space.choices(case)) for case in some}) if some != cases else None
 
 
 def _untuned(cases: list[CaseSpec], space: TuningSpace) -> dict[str, list[Choice]]:

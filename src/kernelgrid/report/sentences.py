@@ -1,5 +1,6 @@
 """The sentences that the page, the terminal and the Markdown summary share."""
 
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -147,6 +148,6 @@ def changed_case(case: Any) -> str:
 
 def change_detail(case: Any) -> str:
     if case.change not in ("slower", "faster"):
-        return formats.shorten(case.note, 200)
+        return textwrap.shorten(formats.one_line(case.note), 200, placeholder=" …")
     before, now = formats.number(case.time_us_before), formats.number(case.time_us_now)
     return f"{before} → {now} µs ({formats.change(case.ratio - 1)})" + ", shipped" * (case.note == "shipped")
