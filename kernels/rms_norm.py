@@ -15,7 +15,7 @@ from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.liger import liger_operator
 from kernelgrid.parts.rows import VECTOR, as_rows, random_rows
-from kernelgrid.parts.target import most_warps, processors
+from kernelgrid.parts.target import MOST_THREADS, processors, warps_of
 
 OPTIONS = {"distribution": "normal", "eps": 1e-6}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -140,13 +140,13 @@ def _add_parts(
 
 def _tile(rows: torch.Tensor, per_thread: int) -> dict[str, int]:
     """Chunks of one 16-byte access for each thread, and as many rows at a time as give a thread its share."""
-    (m, n), least_warps = rows.shape, 4
+    (m, n), least_threads = rows.shape, 128
     if m < 2 * processors(rows.device):  # too few rows to hide a thread's own work
-        per_thread, least_warps = per_thread // 2, 1
-    warps = min(max(floor_power_of_2(n) // (32 * per_thread), least_warps), most_warps(rows.device))
-    padded, threads = triton.next_power_of_2(n), 32 * warps
+        per_thread, least_threads = per_thread // 2, 32
+    threads = min(max(floor_power_of_2(n) // per_thread, least_threads), MOST_THREADS)
+    padded = triton.next_power_of_2(n)
     together, chunk = max(threads * per_thread // padded, 1), min(padded, threads * VECTOR.value)
-    return {"N": n, "ROWS": together, "CHUNK": chunk, "num_warps": warps}
+    return {"N": n, "ROWS": together, "CHUNK": chunk, "num_warps": warps_of(threads, rows.device)}
 
 
 class _RmsNorm(torch.autograd.Function):

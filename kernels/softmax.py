@@ -24,7 +24,7 @@ from kernelgrid.parts.rows import (
     parts_of_a_row,
     random_rows,
 )
-from kernelgrid.parts.target import most_warps
+from kernelgrid.parts.target import warps_of
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -174,7 +174,7 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     parts = parts_of_a_row(rows, share, 4) if shared else 1
 
     def warps(elements: int) -> int:
-        return min(max(elements // (32 * per_thread), 1), most_warps(x.device))
+        return warps_of(elements // per_thread, x.device)
 
     if not shared and padded <= min(block, _SHORT_RAGGED if ragged else _SHORT):
         together = min(max(128 * per_thread // padded, 1), triton.next_power_of_2(triton.cdiv(m, 256)))

@@ -5,6 +5,8 @@ from functools import cache
 import torch
 import triton
 
+MOST_THREADS = 1024  # of a program
+
 
 @cache
 def nvidia_arch(device: torch.device) -> int | None:
@@ -19,6 +21,6 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
-def most_warps(device: torch.device) -> int:
-    """A program has up to 1,024 threads, and AMD's warps have 64."""
-    return 32 if nvidia_arch(device) else 16
+def warps_of(threads: int, device: torch.device) -> int:
+    """AMD's warps have 64 threads."""
+    return max(min(threads, MOST_THREADS) // (32 if nvidia_arch(device) else 64), 1)
