@@ -61,7 +61,7 @@ def mean_and_worst(work: str, mean: float, worst: float, speedups: pd.Series) ->
 
 def elementwise(best: pd.DataFrame) -> Iterator[Row]:
     cases = best[best["kernel"].isin(_ELEMENTWISE)]
-    peer_us = fastest(cases, "eager", "compile", "liger", "liger_fused")
+    peer_us = cases["baseline_us"]
     near = cases["time_us"] - peer_us <= (0.03 * peer_us).clip(lower=0.1)
     target = "within 3% or 0.1 µs of the best of eager, torch.compile and Liger"
     yield every_case("every elementwise and gated case", target, cases, peer_us, near)

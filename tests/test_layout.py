@@ -14,7 +14,7 @@ OUTSIDE_COMPAT = [
     *(path for folder in ("scripts", "benchmarks") for path in sorted((ROOT / folder).glob("*.py"))),
 ]
 
-PYTHONS_OWN = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace"}
+PYTHONS_OWN = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
 # Triton and Snakemake give their insides no underscore.
 INSIDES = ("triton.backends.", "triton.compiler.", "triton.runtime.", "snakemake.")
 PUBLIC = (

@@ -241,18 +241,13 @@ class PlannedCell(Stored):
     step: str = _optional("")  # cases with `calls` and the same `step` add up to one step of a model
     stand_ins: tuple[str, ...] = _optional(())  # the keys of the shrunken cells that are checked in its place
 
+    def workload_columns(self) -> dict[str, Any]:
+        return {"experiment": self.experiment, "name": self.case_name, "calls": self.calls, "step": self.step}
+
     def columns(self) -> dict[str, Any]:
         """All that planning knows of it. Where there is a result, its columns go over these."""
-        return {
-            **self.cell.columns(),
-            **self.cell.environment.columns(),
-            "status": self.status,
-            "reason": self.reason,
-            "experiment": self.experiment,
-            "name": self.case_name,
-            "calls": self.calls,
-            "step": self.step,
-        }
+        settled = {"status": self.status, "reason": self.reason}
+        return self.cell.columns() | self.cell.environment.columns() | settled | self.workload_columns()
 
 
 @dataclass(frozen=True)

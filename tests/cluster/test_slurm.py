@@ -6,6 +6,7 @@ import pytest
 
 from probes import PROBE, VERDICTS, calls, finished, probe_study, started, statuses, turns, wait_for
 from studies import DOUBLE, ROOT, experiment, make_study
+from tuner import toy
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
 
@@ -93,3 +94,13 @@ def test_a_host_without_a_gpu_submits_and_a_node_with_another_model_is_refused(s
     refusal = "on localhost: the GPU is 'Stand-in B', but the run asks for 'Stand-in A'"
     assert run.output.count(refusal) == 1, run.output
     assert not study.cell_files() and not calls(study)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_a_search_is_one_job_and_its_finalists_are_the_next(slurm, profile, tmp_path):
+    config = {"tune": {"tunings": 8}, "experiments": [toy.experiment([2, 8])]}
+    study = make_study(tmp_path, config, {"toy": toy.SOURCE})
+    with submit(slurm, study, profile, "tune", "--set-threads", "search=2") as run:
+        assert run.end() == 0 and "Searched toy: 8 of 18 tunings" in run.output, run.output
+    assert set(statuses(study)) == {"ok"}
+    assert [job["JobState"] for job in slurm.jobs(study)] == ["COMPLETED"] * 2

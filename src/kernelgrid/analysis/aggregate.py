@@ -66,7 +66,7 @@ def _measurements(cells: pa.Table, plan: Plan, ceilings: pa.Table) -> pa.Table:
         "bandwidth_gbps": pc.divide(moved, pc.multiply(on_device, 1e3)),
         "tflops": pc.divide(flops, pc.multiply(on_device, 1e6)),
     }
-    by_key = {each.cell.key: each.columns() for each in plan.cells}
+    by_key = {each.cell.key: each.workload_columns() for each in plan.cells}
     planned = [by_key[key] for key in table["cell"].to_pylist()]
     limits = dict(zip(ceilings["name"].to_pylist(), ceilings["value"].to_pylist(), strict=True))
     judged = pa.table({name: table[name] for name in ("flags", "cache", "flops_dtype")} | rates)

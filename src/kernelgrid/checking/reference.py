@@ -119,7 +119,7 @@ class Reference:
     def leaks(self, eagers: list[torch.Tensor]) -> list[torch.Tensor]:
         """For each output, flat, the elements that get a NaN from an input's element that they do not depend
         on. That is zero times it, which a kernel that skips masked work never computes."""
-        found, places = [flat(each).new_zeros(len(flat(each)), dtype=torch.bool) for each in eagers], []
+        found, places = [torch.zeros_like(flat(each), dtype=torch.bool) for each in eagers], []
         for tensor in floats_in(inputs := copy_of(self.inputs)):
             marked = (~tensor.double().isfinite()).nonzero()
             for at in map(tuple, marked.tolist() if len(marked) <= _MOST_PLANTED else ()):

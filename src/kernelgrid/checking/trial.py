@@ -53,20 +53,19 @@ class Trial:
         return self.reference.layouts or [each.layout for each in self.expected]
 
     @property
+    def _targets(self) -> list[Target]:
+        return [target for each in self.expected for target in each.targets]
+
+    @property
     def eager_overflows(self) -> bool:
         """Whether some output is all NaN in eager, although its truth is not."""
-        targets = [target for each in self.expected for target in each.targets]
-        return any(
-            each.compared and each.eager is not None and each.eager.double().isnan().all() for each in targets
-        )
+        eagers = (each.eager for each in self._targets if each.compared and each.eager is not None)
+        return any(each.double().isnan().all() for each in eagers)
 
     @property
     def nbytes(self) -> int:
-        targets = [target for each in self.expected for target in each.targets]
-        return sum(
-            each.nbytes
-            for each in tensors_in([self.inputs, [(each.truth, each.allowance) for each in targets]])
-        )
+        held = [self.inputs, [(each.truth, each.allowance) for each in self._targets]]
+        return sum(each.nbytes for each in tensors_in(held))
 
     def forget(self) -> None:
         """Frees the true values, which one run gives back. The allowances took many runs, and stay."""

@@ -5,7 +5,7 @@ whether a second launch with smaller tiles should do what the full waves leave.
 """
 
 from functools import lru_cache
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 from triton import cdiv
@@ -43,7 +43,7 @@ def _cycles(tile: Tile, batch: int, m: int, n: int, programs: int) -> float:
 
 
 def _best(*problem: int) -> tuple[float, Tile]:
-    tiles = map(Tile._make, product(HEIGHTS, WIDTHS, (False, True)))
+    tiles = starmap(Tile, product(HEIGHTS, WIDTHS, (False, True)))
     return min(((_cycles(tile, *problem), tile) for tile in tiles), key=lambda each: each[0])
 
 
