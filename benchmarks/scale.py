@@ -27,7 +27,11 @@ def costs(study: Path, cells: int) -> dict[str, Cost]:
         "blocks": [256, 512, 1024, 2048],
     }
     (study / "config.yaml").write_text(yaml.safe_dump({"gpu": "any", "experiments": [experiment]}))
-    found = {"dry run": run([*SNAKEMAKE, "--cores", "1", "--dry-run", "all"], study, quiet=True)}
+    dry_run = [*SNAKEMAKE, "--cores", "1", "--dry-run", "all"]
+    found = {
+        "plan": run([*dry_run, "--quiet"], study, quiet=True),
+        "plan and list the jobs": run(dry_run, study, quiet=True),
+    }
 
     plan_path = next(study.glob("results/.plans/*.json"))
     plan, rows = Plan.read(plan_path), read_table(_SAMPLE).to_pylist()
