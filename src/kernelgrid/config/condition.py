@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from simpleeval import DEFAULT_OPERATORS, EvalWithCompoundTypes, InvalidExpression
@@ -66,16 +67,14 @@ class Condition:
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         self.names = sorted({node.id for node in nodes if isinstance(node, ast.Name) and node not in called})
         self._evaluator = EvalWithCompoundTypes(_OPERATORS, dict(_FUNCTIONS))
-        self._known: dict[tuple[Any, ...], bool] = {}
+        self._remembered = lru_cache(_MOST_REMEMBERED)(self._holds_at)
 
     def holds(self, *scopes: Mapping[str, Any]) -> bool:
-        values = tuple(_look_up(name, scopes) for name in self.names)
-        if values not in self._known:
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known.clear()
-            self._evaluator.names = dict(zip(self.names, values, strict=True))
-            self._known[values] = all(self._evaluate(text, tree) for text, tree in self._parsed)
-        return self._known[values]
+        return self._remembered(tuple(_look_up(name, scopes) for name in self.names))
+
+    def _holds_at(self, values: tuple[Any, ...]) -> bool:
+        self._evaluator.names = dict(zip(self.names, values, strict=True))
+        return all(self._evaluate(text, tree) for text, tree in self._parsed)
 
     def _evaluate(self, text: str, tree: ast.expr) -> bool:
         try:
