@@ -210,7 +210,9 @@ def is_null(value: Any) -> bool:
 
 def like(default: Any, value: Any, among_words: bool = False) -> Any:
     """The value in the type of an option's default. A list becomes a tuple."""
-    if isinstance(default, str) and not isinstance(value, list | tuple | dict):
+    if isinstance(default, str):
+        if isinstance(value, list | tuple | dict):
+            raise ValueError(f"expected a word, not {value!r}")
         if isinstance(value, Quoted) or value not in (None, "None"):
             return str(value).lower() if isinstance(value, bool) else str(value)
         return None
@@ -225,11 +227,9 @@ def like(default: Any, value: Any, among_words: bool = False) -> Any:
     if isinstance(default, list | tuple):
         sample = default[0] if len(set(map(type, default))) == 1 else None
         return tuple(like(sample, each, among_words) for each in _elements(value))
-    if is_sequence(value) and not isinstance(default, str):
+    if is_sequence(value):
         elements = _elements(value)
         return tuple(like(None, each, any(map(is_word, elements))) for each in elements)
-    if isinstance(default, str):
-        raise ValueError(f"expected a word, not {value!r}")
     return meant(value, among_words)
 
 
