@@ -180,6 +180,14 @@ def test_where_keeps_the_cells_that_meet_it(plan, where, kept):
     assert [(each.cell.case.dims["M"], each.cell.tuning["block_m"]) for each in cells] == kept
 
 
+def test_where_reads_an_option_whose_default_is_a_dict(plan, study):
+    study.write("kernels/linear.py", LINEAR.replace('"bias": False', '"most": {"M": 2}'))
+    cells = plan("N,K\n100,8", dims="{M: [1, 4]}", where="M <= most['M']").cells
+    assert [each.cell.case.dims["M"] for each in cells] == [1]
+    with pytest.raises(ConfigError, match="where: cannot evaluate 'M <= most'"):
+        plan(where="M <= most")
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

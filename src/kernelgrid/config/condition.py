@@ -70,7 +70,11 @@ class Condition:
         self._remembered = lru_cache(_MOST_REMEMBERED)(self._holds_at)
 
     def holds(self, *scopes: Mapping[str, Any]) -> bool:
-        return self._remembered(tuple(_look_up(name, scopes) for name in self.names))
+        values = tuple(_look_up(name, scopes) for name in self.names)
+        try:
+            return self._remembered(values)
+        except TypeError:  # An option's default may be a dict, which has no hash.
+            return self._holds_at(values)
 
     def _holds_at(self, values: tuple[Any, ...]) -> bool:
         self._evaluator.names = dict(zip(self.names, values, strict=True))
