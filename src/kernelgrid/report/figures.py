@@ -1,6 +1,5 @@
 """The folder of figure files: draws those that are out of date and lists all in figures.json."""
 
-import hashlib
 import json
 import multiprocessing
 import re
@@ -68,8 +67,7 @@ def read_figures(folder: Path) -> list[Figure]:
 
 
 def _stamp(chart: Chart, code: list[str]) -> str:
-    data = hashlib.sha256(chart.data.to_csv(index=False).encode()).hexdigest()
-    return digest([code, chart.drawing, chart.options, data])
+    return digest([code, chart.drawing, chart.options, chart.data.to_csv(index=False)])
 
 
 def _stamp_in(path: Path) -> str:

@@ -7,12 +7,11 @@ from functools import cache
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from kernelgrid.report import formats
 
@@ -153,13 +152,8 @@ def set_scales(axes: Axes, x: Scale, y: Scale) -> None:
     axes.set_xscale("log" if x.log else "linear")
     axes.set_yscale("log" if y.log else "linear")
     for axis, scale in ((axes.xaxis, x), (axes.yaxis, y)):
-        _set_ticks(axis, scale)
+        axis.set_ticks(scale.ticks, scale.labels)
+        axis.set_ticks([], minor=True)
+        # A label that is placed by hand spares matplotlib from measuring every tick to find room for it.
+        axis.set_label_coords(0, 0)
     axes.set(xlim=(x.low, x.high), ylim=(y.low, y.high), xlabel="", ylabel="")
-
-
-def _set_ticks(axis: Axis, scale: Scale) -> None:
-    axis.set_major_locator(FixedLocator(scale.ticks))
-    axis.set_major_formatter(FixedFormatter(scale.labels))
-    axis.set_minor_locator(NullLocator())
-    # A label that is placed by hand spares matplotlib from measuring every tick to find room for it.
-    axis.set_label_coords(0, 0)

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from kernelgrid.report import formats
 from kernelgrid.report.chart import Looks
 from kernelgrid.report.drawing import canvas
 from kernelgrid.report.drawing.canvas import LINE_PT, WIDTH_PT, Key, Scale
@@ -22,7 +21,7 @@ def timeline(data: pd.DataFrame, *, looks: Looks, runs: list[str], y_label: str,
         y = Scale(y.low, y.high, y.ticks, [f"{tick:g}×" for tick in y.ticks], y.log)
     ticks = sorted({round(place) for place in np.linspace(1, len(runs), 4)})
     margin = 0.3 + 0.02 * len(runs)
-    names = [canvas.fit(formats.one_line(runs[tick - 1]), _NAME_PT) for tick in ticks]
+    names = [canvas.fit(runs[tick - 1], _NAME_PT) for tick in ticks]
     x = Scale(1 - margin, len(runs) + margin, list(map(float, ticks)), names, log=False)
 
     top = 9 + LINE_PT * canvas.legend_rows(keys)
