@@ -139,8 +139,9 @@ def awkward():
         lambda: [row for row in grid(200) if row["kernel"] == "sparse"],
         lambda: [cell(shape=(n, 64), block=b, time_us=n + b / 8) for n in range(1, 1001) for b in range(5)],
         awkward,
+        lambda: [cell(dims={"N": 2**power}, dtype=d) for d in ("int8", "int32") for power in range(20, 24)],
     ],
-    ids=["one cell", "sweep", "5000 cells", "awkward"],
+    ids=["one cell", "sweep", "5000 cells", "awkward", "millions"],
 )
 def test_labels_neither_overlap_nor_leave_the_figure(tmp_path, cells):
     charts = charts_of(findings_of(tmp_path, cells(), launch=True))

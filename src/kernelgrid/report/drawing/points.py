@@ -15,6 +15,7 @@ from kernelgrid.report.drawing.canvas import HEIGHT_PT, INK, LINE_PT, MUTED, SHA
 
 _DASHES = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 _MOST_VECTOR_POINTS = 500  # beyond this a bitmap is the smaller file
+_MOST_TICK_LETTERS = 6  # four such labels fill the axis of a sweep's panel
 
 
 def scatter(
@@ -129,6 +130,8 @@ def _option_scale(values: pd.Series) -> Scale:
     # The measured values themselves, such as 4096, where their labels have room.
     ticks = sorted(map(float, set(values)))
     places = list(map(math.log, ticks)) if scale.log else ticks
-    if all(right - left > 0.27 * (places[-1] - places[0]) for left, right in pairwise(places)):
-        return replace(scale, ticks=ticks, labels=[f"{tick:g}" for tick in ticks])
+    labels = [f"{tick:g}" for tick in ticks]
+    apart = all(right - left > 0.27 * (places[-1] - places[0]) for left, right in pairwise(places))
+    if apart and max(map(len, labels)) <= _MOST_TICK_LETTERS:
+        return replace(scale, ticks=ticks, labels=labels)
     return scale
