@@ -98,6 +98,8 @@ class Started(subprocess.Popen):
 
     def __init__(self, study, command, env):
         self.study, self.log = study, study.path / "terminal"
+        # Under a script's `&` the tests inherit an ignored Ctrl-C, and would hand it on.
+        command = ["env", "--default-signal=INT", *command]
         with self.log.open("w") as file:
             super().__init__(
                 command, cwd=study.path, env=os.environ | env, stdout=file, stderr=file, process_group=0
