@@ -45,12 +45,28 @@ class Narrowed:
         return self.by_case.get(case.label, [])
 
 
-def narrowed(
-    situation: Situation, experiment: Experiment, file: KernelFile, cases: Cases, space: TuningSpace
-) -> Narrowed | None:
+@dataclass(frozen=True)
+class Grid:
+    """An experiment, read against its kernel file and its tables, and not yet expanded."""
+
+    name: str
+    experiment: Experiment
+    file: KernelFile
+    cases: Cases
+    space: TuningSpace
+    narrowed: Narrowed | None = None  # what is measured in place of the whole space
+
+    @property
+    def size(self) -> int:
+        """The cells, before `where`."""
+        return self.cases.size * (1 if self.narrowed else self.space.choice_count)
+
+
+def narrowed(situation: Situation, grid: Grid) -> Narrowed | None:
     """None if the whole space is to be measured."""
+    experiment, file, cases, space = grid.experiment, grid.file, grid.cases, grid.space
     if experiment.dispatcher:
-        return _dispatched(situation, experiment, file, [each.case for each in cases])
+        return _dispatched(situation, grid, [each.case for each in cases])
     is_large = space.size > _FEW_TUNINGS
     wishes = experiment.has_range or situation.config.tune.unseen
     searchable = experiment.search and (space.is_blank or is_large or wishes)
@@ -62,22 +78,20 @@ def narrowed(
         if any(map(file.problem_of, space.variants)):  # its cells say so
             return Narrowed(_untuned(specs, space))
         if situation.environment.device != "cpu" or searches.MODEL in (file.names or ()):
-            if found := _searched(situation, experiment, file, specs, space):
+            if found := _searched(situation, grid, specs):
                 return found
         elif situation.tuning:
-            return _sampled(situation, experiment, specs, space)
+            return _sampled(situation, grid, specs)
     if experiment.search:
         _weigh_sweep(situation, cases, space)
     return None
 
 
-def _sampled(
-    situation: Situation, experiment: Experiment, cases: list[CaseSpec], space: TuningSpace
-) -> Narrowed | None:
-    seed, is_large = situation.config.seed, space.size > _FEW_TUNINGS
+def _sampled(situation: Situation, grid: Grid, cases: list[CaseSpec]) -> Narrowed | None:
+    space, is_large = grid.space, grid.space.size > _FEW_TUNINGS
     which = f"{_SAMPLED} of its {space.size:,} tunings, chosen at random," if is_large else "its tunings"
     some = cases
-    if experiment.has_range and len(cases) > _SAMPLED:  # two ranges give hundreds
+    if grid.experiment.has_range and len(cases) > _SAMPLED:  # two ranges give hundreds
         some = [cases[index * (len(cases) - 1) // (_SAMPLED - 1)] for index in range(_SAMPLED)]
     situation.note(
         f"There is no GPU, and the interpreter's times say nothing about speed, so {cases[0].kernel} "
@@ -85,7 +99,7 @@ def _sampled(
         + (f" on {len(some)} of its {len(cases):,} cases." if some != cases else ".")
     )
     if is_large:
-        return Narrowed(searches.sample(space, some, _SAMPLED, seed))
+        return Narrowed(searches.sample(space, some, _SAMPLED, situation.config.seed))
     return Narrowed({case.label: list(space.choices(case)) for case in some}) if some != cases else None
 
 
@@ -104,15 +118,15 @@ def _refuse_unsearchable(cases: Cases, space: TuningSpace) -> None:
         )
 
 
-def _searched(
-    situation: Situation, experiment: Experiment, file: KernelFile, cases: list[CaseSpec], space: TuningSpace
-) -> Narrowed | None:
-    tasks = []
+def _searched(situation: Situation, grid: Grid, cases: list[CaseSpec]) -> Narrowed | None:
+    space, tasks = grid.space, []
     for variant in space.variants:
         # This also has a mistake in `where` reported now, with its line.
         if searches.allows_any(space, cases, variant):
-            cells = [situation.cell_of(file, case, (variant, {}), situation.timing) for case in cases]
-            tasks.append(searches.plan_search(situation.config, experiment, space, cells, situation.conda))
+            cells = [situation.cell_of(grid.file, case, (variant, {}), situation.timing) for case in cases]
+            tasks.append(
+                searches.plan_search(situation.config, grid.experiment, space, cells, situation.conda)
+            )
     if not tasks:
         raise ConfigError("it holds for no case and tuning of this experiment", ("where",))
     results = [searches.latest_result(task) for task in tasks]
@@ -162,13 +176,12 @@ def _allowed_share(cases: Cases, space: TuningSpace) -> float:
     return sum(held) / len(held)
 
 
-def _dispatched(
-    situation: Situation, experiment: Experiment, file: KernelFile, cases: list[CaseSpec]
-) -> Narrowed:
+def _dispatched(situation: Situation, grid: Grid, cases: list[CaseSpec]) -> Narrowed:
     # Imported here because every run loads this module, and these bring numpy.
     from kernelgrid.tuning.dispatcher import DispatcherError, dispatch_key
     from kernelgrid.tuning.dispatcher_file import read_dispatchers
 
+    experiment = grid.experiment
     if given := [key for key in ("blocks", "tuning", "where") if key in experiment.model_fields_set]:
         raise ConfigError(f"the dispatcher chooses the tunings; remove it or `{given[0]}`", (given[0],))
     picks: dict[str, list[Choice]] = {case.label: [] for case in cases}
@@ -181,7 +194,7 @@ def _dispatched(
                     f"it has no rule for {name}, only for {', '.join(shipped) or 'nothing'}"
                 )
             for case in cases:
-                tuning = shipped[name].pick(dispatch_key(case, file.source.default_options))
+                tuning = shipped[name].pick(dispatch_key(case, grid.file.source.default_options))
                 picks[case.label].append((variant, frozen_values(tuning)))
     except DispatcherError as error:
         raise ConfigError(str(error), ("dispatcher",)) from error

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 from kernelgrid.config.errors import ConfigError
 from kernelgrid.config.model import Config
 from kernelgrid.paths import CELLS, TASKS
-from kernelgrid.planning.cases import Cases, Workload, read_cases
+from kernelgrid.planning.cases import Workload, read_cases
 from kernelgrid.planning.declarations import KernelFile, find_kernels, read_kernel
 from kernelgrid.planning.digests import measuring_code_digest, task_code_digest
-from kernelgrid.planning.finalists import Narrowed, Situation, narrowed
+from kernelgrid.planning.finalists import Grid, Situation, narrowed
 from kernelgrid.planning.shrinking import shrunken_cases
-from kernelgrid.planning.space import Choice, TuningSpace, read_space
+from kernelgrid.planning.space import Choice, read_space
 from kernelgrid.spec import (
     CaseSpec,
     Cell,
@@ -34,23 +34,6 @@ from kernelgrid.spelling import unknown
 _MOST_CANDIDATES = 1_000_000
 
 
-@dataclass(frozen=True)
-class Grid:
-    """An experiment, read against its kernel file and its tables, and not yet expanded."""
-
-    name: str
-    file: KernelFile
-    cases: Cases
-    space: TuningSpace
-    baselines: list[str]
-    narrowed: Narrowed | None = None  # what is measured in place of the whole space
-
-    @property
-    def size(self) -> int:
-        """The cells, before `where`."""
-        return self.cases.size * (1 if self.narrowed else self.space.choice_count)
-
-
 def read_grids(config: Config, study: Path, paths: dict[str, Path]) -> list[Grid]:
     """One for each experiment. `paths` are the kernel files by name."""
     files: dict[str, KernelFile] = {}
@@ -62,8 +45,7 @@ def read_grids(config: Config, study: Path, paths: dict[str, Path]) -> list[Grid
         with _within_experiment(index):
             file = files[kernel]
             cases = read_cases(experiment, kernel, file, study)
-            baselines = config.baselines if experiment.baselines is None else experiment.baselines
-            grids.append(Grid(experiment.name, file, cases, read_space(experiment, file), baselines))
+            grids.append(Grid(experiment.name, experiment, file, cases, read_space(experiment, file)))
     return grids
 
 
@@ -94,11 +76,9 @@ def make_plan(
         return Cell(case, choice[1], file.source, environment, harness, timing, config.seed, choice[0])
 
     situation = Situation(config, environment, study, conda, tuning, note, timing, cell_of)
-    for index, (grid, experiment) in enumerate(zip(grids, config.experiments, strict=True)):
+    for index, grid in enumerate(grids):
         with _within_experiment(index):
-            grids[index] = replace(
-                grid, narrowed=narrowed(situation, experiment, grid.file, grid.cases, grid.space)
-            )
+            grids[index] = replace(grid, narrowed=narrowed(situation, grid))
     _refuse_oversize(grids, config.max_cells)
     cells, tasks = tuple(_cells(situation, grids)), tuple(_tasks(config, environment))
     searches = {task.path: task for grid in grids if grid.narrowed for task in grid.narrowed.searches}
@@ -172,7 +152,8 @@ def _cells(situation: Situation, grids: list[Grid]) -> Iterator[PlannedCell]:
     expanded = list(_expand(grids, config.max_cells))
     baselines: dict[str, set[str]] = {}  # a case's tunings must meet the same ones, or their ratios differ
     for grid, workload, _ in expanded:
-        baselines.setdefault(repr(workload.case), set()).update(grid.baselines)
+        own = grid.experiment.baselines
+        baselines.setdefault(repr(workload.case), set()).update(config.baselines if own is None else own)
     for grid, workload, choices in expanded:
         case = workload.case
         timing = replace(situation.timing, baselines=tuple(sorted(baselines[repr(case)])))
