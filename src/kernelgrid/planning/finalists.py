@@ -1,5 +1,6 @@
 """What is measured in place of an experiment's whole space: a search's finalists, or a dispatcher's picks."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -141,10 +142,12 @@ def _searched(situation: Situation, grid: Grid, cases: list[CaseSpec]) -> Narrow
                 f"{cases[0].kernel} or its settings have changed since its search. The finalists of that "
                 "search are measured again; `snakemake tune` looks for new ones."
             )
-        result = searches.read_result(path)
-        for label, choices in result.choices.items():
-            found.by_case.setdefault(label, []).extend(choices)
-        found.unseen.extend((case, [choice]) for case, choice in result.unseen)
+        for row in searches.read_result(path).finalists:
+            choice = row["variant"], frozen_values(json.loads(row["tuning_json"]))
+            if row["unseen_json"]:
+                found.unseen.append((CaseSpec.from_dict(json.loads(row["unseen_json"])), [choice]))
+            else:
+                found.by_case.setdefault(row["case"], []).append(choice)
     return found
 
 

@@ -25,7 +25,6 @@ from kernelgrid.spec import (
     Stored,
     Task,
     digest,
-    frozen_values,
     slug,
     to_json,
     variant_name,
@@ -61,8 +60,7 @@ class Search(Stored):
 class Found:
     """What a search has left."""
 
-    choices: dict[str, list[Choice]]  # by the case's label
-    unseen: list[tuple[CaseSpec, Choice]]
+    finalists: list[dict[str, Any]]  # rows of `schema.SEARCH`
     account: dict[str, Any]
 
 
@@ -130,14 +128,7 @@ def read_result(path: Path) -> Found:
         table = read_table(path)
     except StoreError as error:
         raise ConfigError(f"{error}; delete it, and run `snakemake tune` again") from error
-    found = Found({}, [], json.loads(table["account_json"][0].as_py()))
-    for row in table.filter(table["finalist"]).to_pylist():
-        choice = row["variant"], frozen_values(json.loads(row["tuning_json"]))
-        if row["unseen_json"]:
-            found.unseen.append((CaseSpec.from_dict(json.loads(row["unseen_json"])), choice))
-        else:
-            found.choices.setdefault(row["case"], []).append(choice)
-    return found
+    return Found(table.filter(table["finalist"]).to_pylist(), json.loads(table["account_json"][0].as_py()))
 
 
 def shuffled(space: TuningSpace, seed: int, most: int = MOST_TUNINGS) -> Iterator[Tuning]:
