@@ -51,12 +51,8 @@ class Study:
 
     @cached_property
     def _priorities(self) -> dict[str, int]:
-        """In the plan's order, but a kernel's cells together, since another kernel costs a new process."""
-        by_kernel: dict[str, list[str]] = {}
-        for path in self.outputs:
-            kernel, file = path.split("/")[-2:]
-            by_kernel.setdefault(kernel, []).append(f"{kernel}/{file.removesuffix('.parquet')}")
-        names = [name for own in by_kernel.values() for name in own]
+        """In the plan's order, which has a kernel's cells together: another kernel costs a new process."""
+        names = ["/".join(path.split("/")[-2:]).removesuffix(".parquet") for path in self.outputs]
         return {name: len(names) - index for index, name in enumerate(names)}
 
     def priority(self, cell_name: str) -> int:
