@@ -61,12 +61,8 @@ class Reference:
 
         positions = [at for at in within(operation.differentiated(inputs)) if tensors[at].is_floating_point()]
         positions += within(self.writable)
-        self.slicer = Slicer(
-            partial(_outputs, operation, self.writable, operation.reference),
-            inputs,
-            positions,
-            operation,
-        )
+        self.outputs = partial(_outputs, operation, self.writable, operation.reference)
+        self.slicer = Slicer(self.outputs, inputs, positions, operation)
         if operation.device.type == "cpu":
             self.slicer.fit_the_host()
         self.quantised = frozenset[torch.dtype]()
@@ -108,7 +104,7 @@ class Reference:
         def with_memory_of(byte: int, inputs: Inputs) -> list[torch.Tensor]:
             own = copy_of(inputs)
             with GuardAllocations(self.operation.device, byte):
-                return _outputs(self.operation, self.writable, self.operation.reference, own)
+                return self.outputs(own)
 
         zeros, ones = (map(flat, self.slicer(partial(with_memory_of, byte))) for byte in (0x00, 0xFF))
         return [
@@ -128,8 +124,7 @@ class Reference:
 
         def run(tensor: torch.Tensor, at: tuple[int, ...], value: float) -> list[torch.Tensor]:
             tensor[at] = value
-            outputs = _outputs(self.operation, self.writable, self.operation.reference, copy_of(inputs))
-            return [flat(each).double() for each in outputs]
+            return [flat(each).double() for each in self.outputs(copy_of(inputs))]
 
         with suppress(RuntimeError):  # as when the results' sizes follow the values
             for tensor, at, planted in places:
