@@ -20,7 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
         make_study(folder := arguments.folder)
     except OSError as error:
         sys.exit(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
-    print(f"Made a study. Run it with\n\n  cd {shlex.quote(str(folder))}\n  snakemake --cores 1 all\n")
+    enter = "" if folder.samefile(".") else f"  cd {shlex.quote(str(folder))}\n"
+    print(f"Made a study. Run it with\n\n{enter}  snakemake --cores 1 all\n")
     return 0
 
 
