@@ -12,7 +12,7 @@ from pathlib import Path
 _STRING_OR_COMMENT = re.compile(
     "("
     + "|".join(
-        rf"{q * 3}(?:[^{q}\\]++|\\.|{q}(?!{q * 2}))*+{q * 3}|{q}(?:[^{q}\\\n]++|\\.)*+{q}" for q in "\"'"
+        rf"{q * 3}(?:[^{q}\\]++|\\.|{q}(?!{q * 2}))*{q * 3}|{q}(?:[^{q}\\\n]++|\\.)*+{q}" for q in "\"'"
     )
     + r")|#[^\n]*",
     re.DOTALL,
