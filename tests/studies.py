@@ -12,10 +12,14 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import yaml
+
+from warm_snakemake import WarmSnakemake
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -70,6 +74,20 @@ class Run:
         return sorted(re.findall(r"^Job \d+: Measure (\S+/\S+)$", self.output, re.MULTILINE))
 
 
+def _read_at_start(environment):
+    """The variables that a fork would get too late."""
+    return {name: value for name, value in environment.items() if name.startswith(("PYTHON", "LD_"))}
+
+
+_USUAL_ENVIRONMENT = dict(os.environ)
+
+
+@cache
+def _warm_snakemakes():
+    """Forks share a hash seed. Two take turns, so that a plan that depended on it would show as a rerun."""
+    return cycle(WarmSnakemake(_USUAL_ENVIRONMENT) for _ in range(2))
+
+
 @dataclass(frozen=True)
 class Study:
     path: Path
@@ -95,11 +113,14 @@ class Study:
 
     def run(self, *arguments, cores=1, env=None, timeout_s=600, full_disk=False):
         """With `full_disk`, no file can grow beyond what Snakemake needs to read the rules."""
+        command, environment = self.command(*arguments, cores=cores), os.environ | (env or {})
+        if not full_disk and _read_at_start(environment) == _read_at_start(_USUAL_ENVIRONMENT):
+            words = command[command.index("snakemake") + 1 :]
+            return Run(*next(_warm_snakemakes()).run(words, self.path, environment, timeout_s))
         done = subprocess.run(
-            ["prlimit", "--fsize=32768", "env", "PYTHONDONTWRITEBYTECODE=1"] * full_disk
-            + self.command(*arguments, cores=cores),
+            ["prlimit", "--fsize=32768", "env", "PYTHONDONTWRITEBYTECODE=1"] * full_disk + command,
             cwd=self.path,
-            env=os.environ | (env or {}),
+            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
