@@ -9,8 +9,10 @@ run: .venv/installed
 	$(BIN)/snakemake --cores $(CORES) all
 
 # Two processes halve the time. On a GPU they would disturb each other's timings.
+# They take the files in the order of tests/conftest.py: xdist's own ends with those of a few long tests.
+SIDE_BY_SIDE := -n 2 --dist loadfile --no-loadscope-reorder
 test: .venv/installed-dev
-	$(BIN)/pytest -q $$($(BIN)/python -c 'import torch; print("" if torch.cuda.is_available() else "-n 2 --dist loadfile")')
+	$(BIN)/pytest -q $$($(BIN)/python -c 'import torch; print("" if torch.cuda.is_available() else "$(SIDE_BY_SIDE)")')
 
 # Tests that run no pipeline and build no GPU code.
 QUICK := tests/test_layout.py tests/analysis tests/formats tests/api/test_functions.py tests/docs/test_references.py \

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,18 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads this when it is imported and when a kernel is defined.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 torch.set_num_threads(1)  # as in a measuring process; the tests themselves run side by side
+
+# Folders of short files. They come last, so that neither process is left alone with a long one.
+LAST = ("planning", "timing", "tuning", "formats", "analysis")
+
+
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(LAST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, -1))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch's objects, and copy their pages in a fork
 
 
 def pytest_runtest_setup(item):
