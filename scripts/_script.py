@@ -1,6 +1,8 @@
 """A script is one function, whose parameters are its command line's options."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +11,10 @@ from typing import Any
 import _library  # noqa: F401
 
 from kernelgrid.user_errors import exit_on_error
+
+# A script is mostly imports, whose objects all stay. Walking them took a sixth of a short one's time.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 Option = tuple[str, dict[str, Any]]
 
