@@ -1,7 +1,7 @@
 """Builds what the given cells would launch on a GPU that is not there, and prints the code as JSON.
 
-Without cells it builds the timers' own kernels. It is a process of its own because Triton cannot
-compile while its interpreter is switched on.
+Each line of input is a list of cells. Without cells it builds the timers' own kernels. It is a process of its
+own because Triton cannot compile while its interpreter is switched on.
 """
 
 import json
@@ -28,7 +28,7 @@ TARGETS = {
 }
 
 
-def main(target, cells):
+def main(target):
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: TARGETS[target],
@@ -43,6 +43,13 @@ def main(target, cells):
         code.append(assembly.get("ptx") or assembly["amdgcn"])
 
     JITFunction.run = build_only
+    for line in sys.stdin:
+        code.clear()
+        launch(target, json.loads(line), code)
+        print(json.dumps(code), flush=True)
+
+
+def launch(target, cells, code):
     for cell in map(Cell.from_dict, cells):
         file = kernel_file.load(cell.source.path)
         if target == "gfx942" and hasattr(file.module, "FP8"):
@@ -57,8 +64,7 @@ def main(target, cells):
         kernelgrid_copy[(1,)](words, words, 16, 1024)
         kernelgrid_flush[(1,)](words, 4096)
         kernelgrid_unpin[(1,)](words.long(), 128)
-    json.dump(code, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.load(sys.stdin))
+    main(sys.argv[1])

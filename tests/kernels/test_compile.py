@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -26,20 +27,29 @@ TARGETS = [
 ]
 
 
-def output_of(script, *arguments, given=""):
-    done = subprocess.run(
+def start(script, *arguments):
+    return subprocess.Popen(
         [sys.executable, Path(__file__).with_name(script), *arguments],
-        input=given,
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
 
 
-def build(target, cells):
-    return output_of("cross_compile.py", target, given=to_json(cells))
+@pytest.fixture(scope="module")
+def build():
+    """One process for each target, because its imports take longer than most builds."""
+    builders = {}
+
+    def ask(target, cells):
+        if target not in builders:
+            builders[target] = stack.enter_context(start("cross_compile.py", target))
+        print(to_json(cells), file=builders[target].stdin, flush=True)
+        return json.loads(builders[target].stdout.readline())
+
+    with ExitStack() as stack:
+        yield ask
 
 
 def aligned_cell(name, dtype):
@@ -51,7 +61,7 @@ def aligned_cell(name, dtype):
 
 
 @pytest.mark.parametrize(("target", "marker", "tensor_cores", "wide_store"), TARGETS)
-def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wide_store):
+def test_every_kernel_builds_with_wide_accesses(build, target, marker, tensor_cores, wide_store):
     cells = [aligned_cell(name, "float16") for name in NAMES if name not in OPERATORS]
     cells += [aligned_cell(name, "float32") for name in NAMES if "matmul" in name]
     for cell, code in zip(cells, build(target, cells), strict=True):
@@ -62,7 +72,7 @@ def test_every_kernel_builds_with_wide_accesses(target, marker, tensor_cores, wi
 
 
 @pytest.mark.parametrize("target", [each[0] for each in TARGETS])
-def test_the_operators_build_and_only_hopper_gets_the_copy_engine(target):
+def test_the_operators_build_and_only_hopper_gets_the_copy_engine(build, target):
     cells = [
         make_cell(bundled(name), dims.values(), "bfloat16", dim_names=tuple(dims))
         for name, dims in (OPERATORS | {"batch_matmul": {"B": 2, "M": 256, "K": 136}}).items()
@@ -73,13 +83,13 @@ def test_the_operators_build_and_only_hopper_gets_the_copy_engine(target):
         assert in_gluon or re.search(r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4", code), cell.name
 
 
-def test_a_large_group_of_heads_gets_a_warp_for_every_sixteen():
+def test_a_large_group_of_heads_gets_a_warp_for_every_sixteen(build):
     dims = OPERATORS["decode_attention"] | {"H": 56, "H_kv": 1}
     cell = make_cell(bundled("decode_attention"), dims.values(), "bfloat16", dim_names=tuple(dims))
     assert re.search(r"\.reqntid (\d+)", build("sm_90", [cell])[0])[1] == "128"
 
 
-def test_odd_sizes_keep_wide_stores():
+def test_odd_sizes_keep_wide_stores(build):
     names = ("sigmoid", "add", "silu_and_mul", "where")
     for name, code in zip(
         names, build("sm_90", [make_cell(bundled(each), (61, 502)) for each in names]), strict=True
@@ -87,12 +97,12 @@ def test_odd_sizes_keep_wide_stores():
         assert "st.global.v4" in code, name
 
 
-def test_the_timers_own_kernels_build():
+def test_the_timers_own_kernels_build(build):
     copy, flush, unpin = build("sm_80", [])
     assert "ld.global.v4" in copy and "st.global.v4" in flush and "applypriority" in unpin
 
 
 def test_an_excerpt_of_libdevice_gives_the_same_code_as_the_whole():
-    whole, from_excerpts, paths = output_of("excerpts.py")
+    whole, from_excerpts, paths = json.loads(start("excerpts.py").communicate()[0])
     assert from_excerpts == whole and len(set(whole)) == 4
     assert [Path(each).suffix for each in paths] == [".bc", ".ll", ".bc", ".ll"]
