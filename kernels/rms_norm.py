@@ -50,16 +50,14 @@ def _chunks(N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _read(
-    rows: tl.tensor, exists: tl.tensor, chunks: tl.tuple, N: tl.constexpr, POLICY: tl.constexpr
-) -> tl.tuple:
-    return [tl.load(rows + each, exists & (each < N), 0.0, eviction_policy=POLICY) for each in chunks]
+def _read(rows: tl.tensor, exists: tl.tensor, chunks: tl.tuple, N: tl.constexpr) -> tl.tuple:
+    return [tl.load(rows + each, exists & (each < N), 0.0) for each in chunks]
 
 
 @triton.jit
 def _weights(weight: tl.tensor, chunks: tl.tuple, N: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     # Once for each row, so that every thread loads the ones that it needs and passes none on.
-    return _read(weight + tl.arange(0, ROWS)[:, None] * 0, True, chunks, N, "")
+    return _read(weight + tl.arange(0, ROWS)[:, None] * 0, True, chunks, N)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -74,7 +72,7 @@ def _rms_norm(
     CHUNK: tl.constexpr,
 ) -> None:
     row, chunks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], _chunks(N, CHUNK)
-    values, weights = _read(x + row * N, row < m, chunks, N, ""), _weights(weight, chunks, N, ROWS)
+    values, weights = _read(x + row * N, row < m, chunks, N), _weights(weight, chunks, N, ROWS)
     squares = tl.full((ROWS, CHUNK), 0, tl.float32)
     for index in tl.static_range(len(chunks)):
         squares += values[index].to(tl.float32) * values[index]
@@ -104,8 +102,8 @@ def _rms_norm_backward(
     parts = [tl.full((ROWS, CHUNK), 0, tl.float32) for _ in chunks]
     for start in tl.range(program * ROWS, m, tl.num_programs(0) * ROWS, num_stages=STAGES):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        values = _read(x + row * N, row < m, chunks, N, "")
-        gradients = _read(upstream + row * N, row < m, chunks, N, "")
+        values = _read(x + row * N, row < m, chunks, N)
+        gradients = _read(upstream + row * N, row < m, chunks, N)
         squares, products = tl.full((ROWS, CHUNK), 0, tl.float32), tl.full((ROWS, CHUNK), 0, tl.float32)
         for index in tl.static_range(len(chunks)):
             squares += values[index].to(tl.float32) * values[index]
