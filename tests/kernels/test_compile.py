@@ -3,7 +3,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -27,14 +27,17 @@ TARGETS = [
 ]
 
 
-def start(script, *arguments):
-    return subprocess.Popen(
+@contextmanager
+def running(script, *arguments):
+    with subprocess.Popen(
         [sys.executable, Path(__file__).with_name(script), *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-    )
+    ) as process:
+        yield process
+    assert process.returncode == 0, f"{script} failed: see its captured stderr"
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +47,11 @@ def build():
 
     def ask(target, cells):
         if target not in builders:
-            builders[target] = stack.enter_context(start("cross_compile.py", target))
+            builders[target] = stack.enter_context(running("cross_compile.py", target))
         print(to_json(cells), file=builders[target].stdin, flush=True)
-        return json.loads(builders[target].stdout.readline())
+        answer = builders[target].stdout.readline()
+        assert answer, f"the build for {target} exited with {builders.pop(target).wait()}"
+        return json.loads(answer)
 
     with ExitStack() as stack:
         yield ask
@@ -103,6 +108,8 @@ def test_the_timers_own_kernels_build(build):
 
 
 def test_an_excerpt_of_libdevice_gives_the_same_code_as_the_whole():
-    whole, from_excerpts, paths = json.loads(start("excerpts.py").communicate()[0])
+    with running("excerpts.py") as process:
+        output = process.stdout.read()
+    whole, from_excerpts, paths = json.loads(output)
     assert from_excerpts == whole and len(set(whole)) == 4
     assert [Path(each).suffix for each in paths] == [".bc", ".ll", ".bc", ".ll"]
