@@ -1,6 +1,7 @@
 """One cell, measured in the test's own process, on the GPU if there is one."""
 
 import textwrap
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -46,10 +47,14 @@ def make_cell(path, shape, dtype="float32", tuning=None, *, timing=None, seed=0,
     )
 
 
+def without_baselines(cell):
+    return replace(cell, timing=replace(cell.timing, baselines=()))
+
+
 def run_cell(path, shape, dtype="float32", tuning=None, *, tolerances=(), baselines=False, **more):
     """The kernel's row with its `status` and `reason`. Baselines cost a torch.compile, so only on request."""
     cell = make_cell(path, shape, dtype, tuning, **more)
     row = cell.columns()
-    measure_cell(Session(device(), baselines=baselines), cell, row.update)
+    measure_cell(Session(device()), cell if baselines else without_baselines(cell), row.update)
     status, reason = judge(row, tolerances)
     return row | {"status": status, "reason": reason}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from cells import ROOT, bundled, device
+from cells import ROOT, bundled, device, without_baselines
 from kernelgrid.checking.verdicts import judge
 from kernelgrid.config.document import read_documents
 from kernelgrid.config.model import parse_config
@@ -31,7 +31,7 @@ def shrunken_cells(folder, kernel):
 
 def status(cell):
     row = cell.columns()
-    measure_cell(Session(device(), baselines=False), cell, row.update)
+    measure_cell(Session(device()), without_baselines(cell), row.update)
     return judge(row, ())[0]
 
 

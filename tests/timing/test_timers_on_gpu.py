@@ -150,7 +150,7 @@ def kernel(out, x, *, keep):
 
 
 def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path, monkeypatch):
-    session, path = Session(device(), baselines=False), kernel_file(tmp_path, ADDRESSES)
+    session, path = Session(device()), kernel_file(tmp_path, ADDRESSES)
     seen, while_timed = load(str(path)).module.seen, set()
 
     def watched(device, work):
@@ -163,7 +163,8 @@ def test_a_cell_is_timed_at_the_same_addresses_whatever_ran_before(tmp_path, mon
 
     def addresses(size, keep=False):
         while_timed.clear()
-        measure_cell(session, make_cell(path, (size,), tuning={"keep": keep}), lambda **_: None)
+        cell = make_cell(path, (size,), tuning={"keep": keep}, timing=Timing(baselines=()))
+        measure_cell(session, cell, lambda **_: None)
         return set(while_timed)
 
     first = {size: addresses(size) for size in (1000, 3 << 20)}

@@ -71,7 +71,7 @@ def _check_and_time(session: Session, cell: Cell, operator: Operator, report: Re
         report(stage="timing")
         time_cell(session, cell, bench, first.results, report_times)
         bench.check_bands()
-        if session.baselines and first.peer_notes is None:
+        if first.peer_notes is None:
             report(stage="the check of the peers")
             first.peer_notes = disagreements(first, cell.timing.baselines, lost)
             _put_away(device, first)

@@ -25,7 +25,6 @@ class Session:
 
     device: Device
     own_processes: int = 1
-    baselines: bool = True  # without them, only the kernel is timed
     wording: Wording = STUDY
     tainted: bool = False  # the process must serve no further cell
     lacked_memory: bool = False  # a cell has ended for that reason

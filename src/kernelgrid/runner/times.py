@@ -11,7 +11,7 @@ from kernelgrid.checking.guarded_call import Bench, output_layouts
 from kernelgrid.compat.inductor import tune
 from kernelgrid.contract.operator import Operator
 from kernelgrid.runner.session import Report, Session, draw, open_operator
-from kernelgrid.spec import Cell, Timing
+from kernelgrid.spec import Cell
 from kernelgrid.tensors import Inputs, copy_of, restorer, tensors_in
 from kernelgrid.timing import copies, graphs, tracing
 from kernelgrid.timing.baselines import COMPILED, Baselines, baselines, load_baselines, surveyed
@@ -60,9 +60,9 @@ def time_cell(
     report(times=rows, notes="; ".join(notes), lost_baselines=",".join(lost))
 
 
-def load_for_timing(session: Session, operator: Operator, wanted: Collection[str] = Timing.baselines) -> None:
+def load_for_timing(session: Session, operator: Operator, wanted: Collection[str]) -> None:
     """On a copy outside the arena, because compiling leaves its inputs to the garbage collector."""
-    if session.baselines and not session.loaded:
+    if not session.loaded:
         session.loaded = True
         load_baselines(operator, session.case_key, copy_of(session.trials[0].inputs), wanted)
 
@@ -72,7 +72,7 @@ def _time(
 ) -> tuple[list[Row], list[str], list[str]]:
     """The rows, the notes, and the baselines that were asked for and have no row."""
     operator, device, inputs, home = bench.operator, session.device, bench.inputs, bench.home
-    wanted = cell.timing.baselines if session.baselines else ()
+    wanted = cell.timing.baselines
     restore = bench.restore if bench.writable else None
     load_for_timing(session, operator, wanted)
     others = baselines(operator, session.case_key, inputs, wanted, restore, home)

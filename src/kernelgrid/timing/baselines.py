@@ -16,7 +16,6 @@ from kernelgrid.compat.inductor import Declined, compiled, compiling
 from kernelgrid.contract.operator import Operator
 from kernelgrid.device import open_device
 from kernelgrid.failures import FileError, describe
-from kernelgrid.spec import Timing
 from kernelgrid.tensors import Home, Inputs
 from kernelgrid.timing import copies
 from kernelgrid.timing.providers import cause, not_timed
@@ -71,9 +70,7 @@ def surveyed(operator: Operator, case_key: str, inputs: Inputs) -> Survey:
     return known.survey
 
 
-def load_baselines(
-    operator: Operator, case_key: str, inputs: Inputs, wanted: Collection[str] = Timing.baselines
-) -> None:
+def load_baselines(operator: Operator, case_key: str, inputs: Inputs, wanted: Collection[str]) -> None:
     """The slow part of `baselines`, for a GPU that others use: nothing runs that might tune itself."""
     if "compile" in wanted and not operator.file.optional("baseline"):
         baselines(operator, case_key, inputs, ["compile"])
@@ -91,7 +88,7 @@ def baselines(
     operator: Operator,
     case_key: str,
     inputs: Inputs,
-    wanted: Collection[str] = Timing.baselines,
+    wanted: Collection[str],
     restore: Call | None = None,
     home: Home = nullcontext,
 ) -> Baselines:
