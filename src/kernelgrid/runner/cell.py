@@ -41,16 +41,11 @@ def _skip_refusal(report: Report, **fields: Any) -> None:
 
 
 def _check_and_time(session: Session, cell: Cell, operator: Operator, report: Report) -> None:
-    device, notes, lost = session.device, list[str](), list[str]()
+    device, notes = session.device, list[str]()
 
     def note(more: Iterable[str]) -> None:
         notes.extend(each for each in more if each and each not in notes)
         report(notes="; ".join(notes))
-
-    def report_times(**fields: Any) -> None:
-        note([fields.pop("notes")])
-        lost.extend(fields["lost_baselines"].split(","))
-        report(**fields)
 
     first, fresh = trials_of(session, cell, operator, report)
     held = sum(each.untyped_storage().nbytes() for each in tensors_in(first.inputs) + first.results)
@@ -69,7 +64,9 @@ def _check_and_time(session: Session, cell: Cell, operator: Operator, report: Re
         _put_away(device, first)
 
         report(stage="timing")
-        time_cell(session, cell, bench, first.results, report_times)
+        times, timing_notes, lost = time_cell(session, cell, bench, first.results)
+        note(["; ".join(timing_notes)])
+        report(times=times, lost_baselines=",".join(lost))
         bench.check_bands()
         if first.peer_notes is None:
             report(stage="the check of the peers")

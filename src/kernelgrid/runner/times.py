@@ -35,9 +35,9 @@ _MOST_IDLE_BYTES = 1 << 29
 
 
 def time_cell(
-    session: Session, cell: Cell, bench: Bench, results: list[torch.Tensor], report: Report
-) -> None:
-    """Reports each provider's row under `times`. `results` are like the kernel's."""
+    session: Session, cell: Cell, bench: Bench, results: list[torch.Tensor]
+) -> tuple[list[Row], list[str], list[str]]:
+    """Each provider's row, the notes, and the lost baselines. `results` are like the kernel's."""
     operator, inputs, device = bench.operator, bench.inputs, session.device
     bench.restore()
     amount = work(operator, inputs, results)
@@ -57,7 +57,7 @@ def time_cell(
     if seen.upcasts:
         rows = [flagged(row, "upcast") if row["provider"] in ("eager", *COMPILED) else row for row in rows]
     rows = [row | amount | ({"flops": None} if row["provider"] == "copy" else {}) for row in rows]
-    report(times=rows, notes="; ".join(notes), lost_baselines=",".join(lost))
+    return rows, notes, lost
 
 
 def load_for_timing(session: Session, operator: Operator, wanted: Collection[str]) -> None:
