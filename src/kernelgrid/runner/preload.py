@@ -3,13 +3,12 @@
 Nothing here is a result. A case that fails is passed over, and its own job then says why.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from kernelgrid.compat.inductor import postponing_choices
-from kernelgrid.contract.operator import Operator
 from kernelgrid.runner.cell import trials_of
-from kernelgrid.runner.session import Report, Session, draw, open_operator
+from kernelgrid.runner.session import Report, Session, draw, running
 from kernelgrid.runner.times import bare_kernel, load_for_timing
 from kernelgrid.spec import Cell
 from kernelgrid.timing.arena import arena_of
@@ -18,8 +17,7 @@ from kernelgrid.timing.baselines import baselines, load_baselines
 
 def compile_case(session: Session, cells: list[Cell]) -> None:
     """Compiles the tunings of these cells, which share a case, and its baselines."""
-
-    def run_each(operator: Operator) -> None:
+    with _trying(session, cells[0]), running(cells[0]) as operator:
         inputs = draw(operator, cells[0].seed)
         with postponing_choices():  # for good: Inductor would keep a choice made on a busy GPU
             for cell in cells:
@@ -28,33 +26,25 @@ def compile_case(session: Session, cells: list[Cell]) -> None:
             # Never max_autotune, which would keep timings.
             baselines(operator, session.case_key, inputs, set(cells[0].timing.baselines) - {"max_autotune"})
 
-    _try(session, cells[0], run_each)
-
 
 def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
     """Runs neither the kernel nor a peer, which might tune itself on a busy GPU."""
-
-    def load(operator: Operator) -> None:
+    arena_of(session.device).reset()
+    report(stage="importing the kernel file")
+    with _trying(session, cell), running(cell) as operator:
         trials_of(session, cell, operator, report)
         report(stage="loading the baselines")
         load_for_timing(session, operator, cell.timing.baselines)
 
-    arena_of(session.device).reset()
-    report(stage="importing the kernel file")
-    _try(session, cell, load)
-
 
 def load_for_host_times(session: Session, cell: Cell, report: Report) -> None:
-    def load(operator: Operator) -> None:
+    with _trying(session, cell), running(cell) as operator:
         load_baselines(operator, session.case_key, draw(operator, cell.seed), cell.timing.baselines)
 
-    _try(session, cell, load)
 
-
-def _try(session: Session, cell: Cell, step: Callable[[Operator], None]) -> None:
+@contextmanager
+def _trying(session: Session, cell: Cell) -> Iterator[None]:
     session.turn_to(cell)
     with suppress(Exception, SystemExit):
-        operator = open_operator(cell)
-        with operator.file.running(operator.case):
-            step(operator)
+        yield
     session.tainted |= not session.device.is_alive()

@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +46,14 @@ class Session:
 def open_operator(cell: Cell, wording: Wording = STUDY) -> Operator:
     file = replace(kernel_file.load(cell.source.path), variant=cell.variant)
     return Operator(file, file.case(cell.case, cell.environment.device, wording), wording)
+
+
+@contextmanager
+def running(cell: Cell) -> Iterator[Operator]:
+    """The cell's operator, under the switches of its file and case."""
+    operator = open_operator(cell)
+    with operator.file.running(operator.case):
+        yield operator
 
 
 def attempt(

@@ -10,7 +10,7 @@ import torch
 from kernelgrid.checking.guarded_call import Bench, output_layouts
 from kernelgrid.compat.inductor import tune
 from kernelgrid.contract.operator import Operator
-from kernelgrid.runner.session import Report, Session, draw, open_operator
+from kernelgrid.runner.session import Report, Session, draw, running
 from kernelgrid.spec import Cell
 from kernelgrid.tensors import Inputs, copy_of, restorer, tensors_in
 from kernelgrid.timing import copies, graphs, tracing
@@ -165,8 +165,7 @@ def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
 
 def _host_times_of(session: Session, cell: Cell, report: Report) -> None:
     session.turn_to(cell)
-    operator = open_operator(cell)
-    with operator.file.running(operator.case):
+    with running(cell) as operator:
         inputs = draw(operator, cell.seed)
         kernel = bare_kernel(operator, cell, inputs)[0]
         writable = operator.writable(inputs)

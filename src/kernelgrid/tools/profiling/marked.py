@@ -3,7 +3,7 @@
 import torch
 
 from kernelgrid.runner import loads
-from kernelgrid.runner.session import Report, Session, draw, open_operator
+from kernelgrid.runner.session import Report, Session, draw, running
 from kernelgrid.runner.times import bare_kernel
 from kernelgrid.spec import Cell
 
@@ -12,8 +12,7 @@ def launch_marked(session: Session, cell: Cell, report: Report) -> None:
     """One warm call of the kernel, between the marks that switch an attached profiler on and off."""
     loads.prepare()  # no worker stands behind this process
     loads.watch(cell)
-    operator = open_operator(cell)
-    with operator.file.running(operator.case):
+    with running(cell) as operator:
         kernel, _ = bare_kernel(operator, cell, draw(operator, cell.seed))
         kernel()
         session.device.synchronize()

@@ -11,7 +11,7 @@ import torch
 from kernelgrid.atomic import replacing
 from kernelgrid.device import Device
 from kernelgrid.paths import PROFILES
-from kernelgrid.runner.session import Report, Session, draw, open_operator
+from kernelgrid.runner.session import Report, Session, draw, running
 from kernelgrid.runner.times import bare_kernel
 from kernelgrid.spec import Cell
 from kernelgrid.tensors import copy_of
@@ -27,8 +27,7 @@ def profile_cell(session: Session, cell: Cell, report: Report) -> None:
     report(stage="the profile")
     session.turn_to(cell)
     trace = Path(f"{PROFILES}/{cell.name}.pt.trace.json").absolute()  # the file may change the folder
-    operator = open_operator(cell)
-    with operator.file.running(operator.case), replacing(trace) as path:
+    with running(cell) as operator, replacing(trace) as path:
         inputs = draw(operator, cell.seed)
         calls: dict[str, Callable[[], Any]] = {
             "kernel": bare_kernel(operator, cell, inputs)[0],

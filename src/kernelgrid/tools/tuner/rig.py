@@ -13,7 +13,7 @@ from kernelgrid.device import Device
 from kernelgrid.failures import FileError, describe
 from kernelgrid.planning.searches import MODEL
 from kernelgrid.planning.space import Tuning
-from kernelgrid.runner.session import draw, open_operator
+from kernelgrid.runner.session import draw, open_operator, running
 from kernelgrid.runner.times import bare_kernel
 from kernelgrid.spec import Cell
 from kernelgrid.tensors import Inputs, restorer, tensors_in
@@ -62,8 +62,7 @@ class Rig:
     def load(self, case: int) -> Loaded:
         if case in self.kept:
             return self.kept[case]
-        operator = open_operator(cell := self.cells[case])
-        with operator.file.running(operator.case):
+        with running(cell := self.cells[case]) as operator:
             inputs = draw(operator, cell.seed)
             out = bare_kernel(operator, cell, inputs)[1]
         return Loaded(operator, inputs, out, restorer(operator.writable(inputs)))

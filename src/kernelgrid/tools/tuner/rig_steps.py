@@ -14,7 +14,7 @@ from kernelgrid.compat.triton_autotune import listed_configs
 from kernelgrid.compat.triton_compile import deferring
 from kernelgrid.failures import KernelFault, StrayWrite, describe, is_out_of_memory
 from kernelgrid.planning.space import Tuning
-from kernelgrid.runner.session import Report, Session, open_operator
+from kernelgrid.runner.session import Report, Session, open_operator, running
 from kernelgrid.spec import Cell, Tolerance, to_json
 from kernelgrid.tensors import fingerprint
 from kernelgrid.timing.flush import Flush
@@ -116,8 +116,7 @@ def time_side_by_side(session: Session, tunings: dict[Pair, Tuning], report: Rep
 def check_tuning(session: Session, check: Check, report: Report) -> None:
     """One guarded call, judged as a cell's first. Reports its `bits`, and a `fault` if it must not win."""
     rig, cell = _rigs[0], _rigs[0].cells[check.case]
-    operator = open_operator(cell)
-    with operator.file.running(operator.case):
+    with running(cell) as operator:
         try:
             report(stage="the reference")
             trial = rig.trial(check.case, operator)
