@@ -8,7 +8,6 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import psutil
@@ -23,11 +22,9 @@ from kernelgrid.spec import Cell, digest
 
 @dataclass
 class _Journal:
-    places: Places
-    descriptor: int  # of a nameless file, which every fork shares
+    watcher: Watcher  # writes to a nameless file, which every fork shares; each fork starts its own copy
     preloaded: list[Fact]
     native: NativeReads
-    matters: Callable[[str], bool]  # the watcher's rule, which leaves out the compilers' caches
     latest_tag: str = ""  # of the last commit
     read_bytes: int = 0
     revisions: dict[str, "_Revision"] = field(default_factory=dict)
@@ -48,7 +45,6 @@ class _Revision:
 
 
 _journal: _Journal | None = None
-_watcher: Watcher | None = None
 
 
 def prepare() -> None:
@@ -64,25 +60,21 @@ def prepare() -> None:
         # Edited since it was imported, perhaps. Linux gives a process's start to the second.
         late = fact.state and started + 1 < os.stat(path).st_mtime < time.time()
         preloaded.append(Fact(FILE, fact.name, "edited while loading") if late else fact)
-    _journal = _Journal(
-        places, descriptor, preloaded, NativeReads(places.study), Watcher(places, descriptor).matters
-    )
+    _journal = _Journal(Watcher(places, descriptor), preloaded, NativeReads(places.study))
 
 
 def watch(cell: Cell) -> None:
     """From now on, all that this process loads counts for the cell's kernel."""
-    global _watcher
     if _journal is None:
         return
-    if _watcher is None:
-        _watcher = Watcher(_journal.places, _journal.descriptor)
-        _watcher.start()
-    _watcher.tag, _watcher.kernel_file = _tag(cell), cell.source.path
+    if not (watcher := _journal.watcher).tag:
+        watcher.start()
+    watcher.tag, watcher.kernel_file = _tag(cell), cell.source.path
 
 
 def own_files() -> list[str]:
     """The modules that this process has loaded, but for installed ones."""
-    return [path for path in (_watcher.files if _watcher else ()) if not is_installed(path)]
+    return [path for path in (_journal.watcher.files if _journal else ()) if not is_installed(path)]
 
 
 def commit(cell: Cell) -> str:
@@ -91,7 +83,7 @@ def commit(cell: Cell) -> str:
         raise WorkerError(f"{cell.source.path} changed during the run; run again")
     if _journal is None:
         return cell.source.digest
-    places, family = _journal.places, depfile.family(cell)
+    places, family = _journal.watcher.places, depfile.family(cell)
     revision = _read_journal(_journal, _tag(cell))
     if not revision.stored:  # another run or node may have begun this revision
         for fact, _ in depfile.read(depfile.depfiles(family).get(cell.source.revision, [])):
@@ -119,10 +111,10 @@ def commit(cell: Cell) -> str:
 
 def _learn_native_reads(journal: _Journal, tag: str, revision: _Revision) -> None:
     """A commit comes before and after each cell, so what was read between two of one kernel is its own."""
-    paths, places = journal.native.take(), journal.places
+    paths, places = journal.native.take(), journal.watcher.places
     known = revision.written | {name for name, _ in revision.local}
     for path in paths if tag == journal.latest_tag else ():
-        if (name := places.name(path)) not in known and journal.matters(path) and is_binary(path):
+        if (name := places.name(path)) not in known and journal.watcher.matters(path) and is_binary(path):
             revision.waiting.append(fact := places.observe(FILE, name))
             revision.learn(fact, places)
     journal.latest_tag = tag
@@ -133,11 +125,11 @@ def _tag(cell: Cell) -> str:
 
 
 def _read_journal(journal: _Journal, wanted: str) -> _Revision:
-    size = os.fstat(journal.descriptor).st_size - journal.read_bytes
-    for line in os.pread(journal.descriptor, size, journal.read_bytes).split(b"\n")[:-1]:
+    size = os.fstat(journal.watcher.descriptor).st_size - journal.read_bytes
+    for line in os.pread(journal.watcher.descriptor, size, journal.read_bytes).split(b"\n")[:-1]:
         journal.read_bytes += len(line) + 1
         tag, *fields = json.loads(line)
         revision = journal.revisions.setdefault(tag, _Revision())
         revision.waiting.append(fact := Fact(*fields))
-        revision.learn(fact, journal.places)
+        revision.learn(fact, journal.watcher.places)
     return journal.revisions.setdefault(wanted, _Revision())
