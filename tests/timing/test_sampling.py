@@ -9,7 +9,8 @@ from kernelgrid.timing import sustained, timers
 from kernelgrid.timing.activity import Activity
 from kernelgrid.timing.providers import Setting
 from kernelgrid.timing.sampling import host_times_us, is_tight, median_interval, sample_until_tight
-from kernelgrid.timing.timers import Cupti, OneStream, Timer, TimerFailed, attribute
+from kernelgrid.timing.timers import Cupti, OneStream, Timer, attribute
+from kernelgrid.timing.tracing import TimerFailed
 
 
 def trace(*work):

@@ -17,7 +17,8 @@ from kernelgrid.timing.arena import ROOM_BYTES
 from kernelgrid.timing.flush import Flush, Span, release_scratch, span_of
 from kernelgrid.timing.sampling import host_times_us, is_tight, median_interval, sample_until_tight
 from kernelgrid.timing.sustained import sustain
-from kernelgrid.timing.timers import TIMERS, Call, Timer, TimerFailed
+from kernelgrid.timing.timers import TIMERS, Call, Timer
+from kernelgrid.timing.tracing import TimerFailed
 
 Row = dict[str, Any]
 

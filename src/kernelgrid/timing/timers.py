@@ -18,7 +18,7 @@ from kernelgrid.tensors import Home
 from kernelgrid.timing.activity import Activity
 from kernelgrid.timing.flush import Flush, kernelgrid_flush, kernelgrid_unpin
 from kernelgrid.timing.graphs import Graphs, NotCapturable
-from kernelgrid.timing.tracing import NoProfiler, trace
+from kernelgrid.timing.tracing import TimerFailed, trace
 
 Call = Callable[[], Any]
 Samples = dict[str, list[float]]
@@ -26,14 +26,6 @@ Schedule = list[tuple[str, int]]
 
 _SHORTEST_KERNEL_US = 0.3  # an empty kernel takes twice that, even in a graph
 _HOST_JITTER_S = 20e-6
-
-
-class TimerFailed(Exception):
-    """This timer cannot time these calls; another may."""
-
-    def __init__(self, reason: str, provider: str | None = None) -> None:
-        super().__init__(reason)
-        self.provider = provider
 
 
 class Traced(NamedTuple):
@@ -95,10 +87,7 @@ class Cupti(Timer):
                     call()
                     fence()
 
-        try:
-            return [owner for owner, _, _ in steps], trace(self.device, work)
-        except NoProfiler as error:
-            raise TimerFailed(str(error)) from error
+        return [owner for owner, _, _ in steps], trace(self.device, work)
 
 
 def attribute(owners: list[str | None], activities: list[Activity]) -> dict[str, list[Traced]] | None:

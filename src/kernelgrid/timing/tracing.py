@@ -14,8 +14,12 @@ from kernelgrid.timing.activity import Activity
 profiled = False
 
 
-class NoProfiler(Exception):
-    """Nothing records this device's work."""
+class TimerFailed(Exception):
+    """This timer cannot time these calls; another may."""
+
+    def __init__(self, reason: str, provider: str | None = None) -> None:
+        super().__init__(reason)
+        self.provider = provider
 
 
 def trace(device: Device, work: Callable[[], None]) -> list[Activity]:
@@ -33,7 +37,7 @@ def through_torch(device: Device, work: Callable[[], None]) -> list[Activity]:
     try:
         profiler.__enter__()
     except (RuntimeError, AssertionError) as error:
-        raise NoProfiler(f"the profiler does not start: {error}") from error
+        raise TimerFailed(f"the profiler does not start: {error}") from error
     try:
         work()
     finally:

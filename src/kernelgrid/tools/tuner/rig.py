@@ -18,7 +18,8 @@ from kernelgrid.runner.times import bare_kernel
 from kernelgrid.spec import Cell
 from kernelgrid.tensors import Inputs, restorer, tensors_in
 from kernelgrid.timing.flush import Flush
-from kernelgrid.timing.timers import TIMERS, Call, Samples, TimerFailed
+from kernelgrid.timing.timers import TIMERS, Call, Samples
+from kernelgrid.timing.tracing import TimerFailed
 
 Pair = tuple[int, Hashable]  # a case's place, and the caller's name for a tuning
 # Of the device's memory, for the inputs and again for the truths. What does not fit is made anew each time.
