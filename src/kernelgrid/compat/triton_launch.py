@@ -46,19 +46,11 @@ def load(compiled: Any) -> Binary:
     )
 
 
-def raw_launcher(
-    compiled: Any, grid: tuple[int, ...], stream: int
-) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The generated launcher, and what it takes before the kernel's arguments."""
+def raw_launcher(compiled: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The generated launcher, and what it takes between the grid and stream and the kernel's arguments."""
     run = require(compiled, "run")  # loads the code, which sets `function`
     no_hooks = (None, None, None)  # their metadata, the hook before and the hook after
-    return run, (
-        *grid,
-        stream,
-        require(compiled, "function"),
-        require(compiled, "packed_metadata"),
-        *no_hooks,
-    )
+    return run, (require(compiled, "function"), require(compiled, "packed_metadata"), *no_hooks)
 
 
 def current_device_getter() -> Callable[[], int]:

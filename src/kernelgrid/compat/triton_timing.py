@@ -11,6 +11,7 @@ import torch
 import triton
 
 from kernelgrid.compat.private import Incompatible, require
+from kernelgrid.compat.triton_launch import raw_launcher
 
 
 def launcher(kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, size: int) -> Callable[[], Any]:
@@ -19,7 +20,7 @@ def launcher(kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, size
     try:
         driver = triton.runtime.driver.active
         stream = partial(driver.get_current_stream, driver.get_current_device())
-        run, handles = built.run, (built.function, built.packed_metadata, None, None, None)
+        run, handles = raw_launcher(built)
 
         def launch() -> None:
             run(*grid, stream(), *handles, memory.data_ptr(), size)
@@ -28,7 +29,7 @@ def launcher(kernel: Any, grid: tuple[int, int, int], memory: torch.Tensor, size
             launch()
             _launched.add(kernel)
         return launch
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, Incompatible, TypeError) as error:
         warnings.warn(f"Triton's raw launcher has changed, so timing takes longer: {error}", stacklevel=1)
         return partial(kernel[grid], memory, size)
 

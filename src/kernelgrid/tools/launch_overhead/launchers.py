@@ -32,8 +32,8 @@ def compiled_handle(kernel: Any, example: Arguments, args: Arguments) -> Call:
 
 def raw_launcher(kernel: Any, example: Arguments, args: Arguments) -> Call:
     stream = driver.active.get_current_stream(driver.active.get_current_device())
-    run, leading = triton_launch.raw_launcher(kernel.warmup(*example, grid=GRID), GRID, stream)
-    everything = (*leading, *args)
+    run, handles = triton_launch.raw_launcher(kernel.warmup(*example, grid=GRID))
+    everything = (*GRID, stream, *handles, *args)
     return lambda: run(*everything)
 
 
