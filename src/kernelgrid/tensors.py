@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernelgrid.compat.torch_dispatch import tensors_in as tensors_in
 from kernelgrid.compat.torch_dispatch import tree_leaves, tree_map_only
 
 CHUNK = 1 << 23
@@ -15,11 +16,6 @@ CHUNK = 1 << 23
 Inputs = tuple[Any, ...]
 # A context in which new tensors get their memory from one place.
 Home = Callable[[], AbstractContextManager[Any]]
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors in a value, also inside tuples, lists and dicts."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def floats_in(tree: Any) -> list[torch.Tensor]:

@@ -26,12 +26,13 @@ TARGETS = {
     "gfx950": GPUTarget("hip", "gfx950", 64),
 }
 
+_backend = cache(make_backend)
 _compiled: set[tuple[InterpretedFunction, str, str]] = set()
 
 
 def compile_launch(function: InterpretedFunction, target: str, args: Any, kwargs: dict[str, Any]) -> None:
     """Raises what this launch would raise on the target before its kernel starts."""
-    backend, twin = _backend(target), _twin(function)
+    backend, twin = _backend(TARGETS[target]), _twin(function)
     args, kwargs = _twins(tuple(args)), {name: _twins(value) for name, value in kwargs.items()}
     bound, specialization, rest = _binder(function, target)(*args, **kwargs)
     if (key := (function, target, repr((specialization, rest)))) in _compiled:
@@ -67,14 +68,9 @@ def _known_good(x: tl.tensor, count: tl.tensor) -> None:
 
 
 @cache
-def _backend(target: str) -> Any:
-    return make_backend(TARGETS[target])
-
-
-@cache
 def _binder(function: InterpretedFunction, target: str) -> Any:
     twin = _twin(function)
-    return jit.create_function_from_signature(twin.signature, twin.params, _backend(target))
+    return jit.create_function_from_signature(twin.signature, twin.params, _backend(TARGETS[target]))
 
 
 @cache

@@ -1,7 +1,8 @@
 """The interpreter for kernels that were defined while it was off. Triton itself decides at the definition."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -41,7 +42,7 @@ def switched_on() -> Iterator[None]:
             (JITFunction, "__call__", lambda self, *args, **kwargs: _twin(self)(*args, **kwargs)),
             (Autotuner, "run", tune_aside),
             (interpreter, "InterpretedFunction", JITFunction),  # for kernels that are defined meanwhile
-            *((tl.tensor, name, _method(each)) for name, each in methods.items()),
+            *((tl.tensor, name, partialmethod(each)) for name, each in methods.items()),
         ):
             stack.enter_context(patch.object(owner, name, value))
         _open.append((stack, set()))
@@ -56,10 +57,6 @@ def set_aside(tuner: Autotuner) -> None:
             known.add(tuner)
             own = {"cache": {}, "cache_results": False, "do_bench": lambda call, quantiles: [0.0, 0.0, 0.0]}
             stack.enter_context(patch.dict(vars(tuner), own))
-
-
-def _method(function: JITFunction) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _twin(function: JITFunction) -> InterpretedFunction:

@@ -17,6 +17,11 @@ require(DispatchMode, "ignore_compile_internals")
 require(torch.ops.aten.add_.Tensor, "_schema.is_mutable")
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors in a value, also inside tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 @dataclass(frozen=True)
 class Traits:
     """What an operator's schema says about it."""

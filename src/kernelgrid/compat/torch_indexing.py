@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelgrid.compat.torch_dispatch import DispatchMode, tree_leaves, tree_map_only
+from kernelgrid.compat.torch_dispatch import DispatchMode, tensors_in, tree_map_only
 
 _LISTS = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
 # The operators that wrap a negative index around, and the position of their indices.
@@ -23,7 +23,7 @@ class IndexWatch(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(each.device.type != "cpu" for each in _tensors((args, kwargs))):
+        if any(each.device.type != "cpu" for each in tensors_in((args, kwargs))):
             raise RuntimeError("it works only on the GPU, where an invalid index would end the process")
         name = func.overloadpacket.__name__.removesuffix("_")
         if name in ("select", "slice"):
@@ -36,10 +36,6 @@ class IndexWatch(DispatchMode):
         if self.nudge and (at := _WRAPPING.get(name)):
             args = (*args[:at], tree_map_only(torch.Tensor, _nudged, args[at]), *args[at + 1 :])
         return func(*args, **kwargs)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def is_index(tensor: torch.Tensor) -> bool:
@@ -57,7 +53,7 @@ def _assigned_twice(name: str, args: Any, kwargs: dict[str, Any]) -> int:
         and not (len(args) > 3 and args[3])
         and not kwargs.get("accumulate")
     ):
-        indices = [each for each in _tensors(args[1]) if is_index(each)]
+        indices = [each for each in tensors_in(args[1]) if is_index(each)]
         if not indices or args[2].numel() <= 1:  # one value for all leaves nothing to chance
             return 0
         places = torch.stack([each.flatten() for each in torch.broadcast_tensors(*indices)], dim=1)
