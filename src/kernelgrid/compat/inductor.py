@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
@@ -103,8 +103,7 @@ def _binaries_only() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def postponing_choices() -> Iterator[None]:
+def postponing_choices() -> AbstractContextManager[Any]:
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     require(CachingAutotuner, "autotune_to_one_config")
@@ -112,8 +111,7 @@ def postponing_choices() -> Iterator[None]:
     def postpone(kernel: Any, *arguments: Any, **keywords: Any) -> None:
         _undecided[kernel], kernel.launchers = kernel.launchers, kernel.launchers[:1]
 
-    with patch.object(CachingAutotuner, "autotune_to_one_config", postpone):
-        yield
+    return patch.object(CachingAutotuner, "autotune_to_one_config", postpone)
 
 
 @contextmanager

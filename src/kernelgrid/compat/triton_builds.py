@@ -1,7 +1,7 @@
 """Seeing each kernel that Triton launches, and keeping a figure beside it in Triton's cache."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,8 +12,7 @@ import triton
 from kernelgrid.compat.private import require
 
 
-@contextmanager
-def after_each_launch(notify: Callable[[Any, Any, float], None]) -> Iterator[None]:
+def after_each_launch(notify: Callable[[Any, Any, float], None]) -> AbstractContextManager[Any]:
     """Calls `notify(function, compiled kernel, seconds)`."""
     owner = require(triton, "runtime.jit.JITFunction")
     launch = require(owner, "run")
@@ -25,8 +24,7 @@ def after_each_launch(notify: Callable[[Any, Any, float], None]) -> Iterator[Non
             notify(function, kernel, perf_counter() - start)
         return kernel
 
-    with patch.object(owner, "run", watched):
-        yield
+    return patch.object(owner, "run", watched)
 
 
 def resources(kernel: Any) -> dict[str, int]:
