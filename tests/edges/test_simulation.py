@@ -14,8 +14,10 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_wait, globaltimer
 from triton.language.extra.libdevice import tanh
 
+from cells import kernel_file, run_cell
 from kernelgrid.checking import simulation
 from kernelgrid.compat import interpreter, interpreter_compile
+from kernelgrid.compat.triton_builds import after_each_launch
 from kernelgrid.failures import KernelFault, Unsuitable
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="needs the interpreter")
@@ -312,3 +314,30 @@ def test_kernels_defined_for_a_gpu_are_interpreted_for_a_while():
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     command = [sys.executable, "-c", "import test_simulation; test_simulation.defined_for_a_gpu()"]
     subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}, check=True)
+
+
+def test_a_kernels_keywords_may_have_any_name(tmp_path):
+    source = """
+        import torch, triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"N": 8}), triton.Config({"N": 16})], key=[])
+        @triton.jit
+        def add(x, y, function, original, executor, tuner, seen, N: tl.constexpr):
+            at = tl.arange(0, N) % 8
+            tl.store(y + at, tl.load(x + at) + function + original + executor + tuner + seen)
+
+        def kernel(x):
+            add[(1,)](x, y := torch.empty_like(x), function=2, original=2, executor=2, tuner=2, seen=2)
+            return y
+
+        reference = lambda x: x + 10
+        inputs = lambda case: torch.arange(8.0, device=case.device)
+    """
+    row = run_cell(kernel_file(tmp_path, source), (8,))
+    assert row["status"] == "ok", row["reason"]
+
+
+def test_a_watched_launch_passes_on_a_keyword_named_function(monkeypatch):
+    monkeypatch.setattr(triton.JITFunction, "run", lambda self, **keywords: keywords)
+    with after_each_launch(lambda *_: None):
+        assert triton.JITFunction.run(None, function=2) == {"function": 2}

@@ -102,7 +102,7 @@ class _NoBinary:
 
 
 def _launch(
-    seen: Seen, run: Callable[..., Any], function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+    seen: Seen, run: Callable[..., Any], function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
 ) -> _NoBinary:
     name = function.__name__
     compiles, refusal = _compile(seen, function, args, kwargs)

@@ -224,7 +224,7 @@ def _patch_once_per_launch(original: Callable[..., Any], function: Any) -> Any:
     return _patched_for[id(function.__globals__)]
 
 
-def _launch(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _launch(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     _patched_for.clear()
     if callable(executor.grid):  # it would get Triton's tensors, where a GPU's launch gives it the arguments
         known = {name: value for name, value in kwargs.items() if name in executor.arg_names}
@@ -234,7 +234,7 @@ def _launch(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: A
         return original(executor, *args, **kwargs)
 
 
-def _tie(original: Callable[..., Any], tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+def _tie(original: Callable[..., Any], tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
     """Benchmarking needs a driver. Among equal times, the autotuner takes the first config."""
     if triton.knobs.runtime.interpret and "do_bench" not in vars(tuner):  # a simulation brings its own
         return [0.0, 0.0, 0.0]

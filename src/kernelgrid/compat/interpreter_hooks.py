@@ -68,7 +68,7 @@ def autotuning(order: Callable[[list[Config]], list[Config]], remember: bool) ->
     caches: dict[Autotuner, dict[Any, Config]] = {}
     settled: set[Autotuner] = set()
 
-    def run(original: Callable[..., Any], tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Callable[..., Any], tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         set_aside(tuner)
         settled.discard(tuner)
 

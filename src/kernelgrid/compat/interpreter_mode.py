@@ -29,7 +29,7 @@ def switched_on() -> Iterator[None]:
         return
     tune = Autotuner.run
 
-    def tune_aside(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+    def tune_aside(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         set_aside(tuner)
         return tune(tuner, *args, **kwargs)
 

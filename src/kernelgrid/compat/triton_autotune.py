@@ -53,7 +53,7 @@ def _choosing(choose: Callable[[Autotuner, Any, Any], Any], call: Callable[[], A
     """Without mock.patch, which takes longer than a launch."""
     original = Autotuner.run
 
-    def run(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+    def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         configs, chosen = tuner.configs, choose(tuner, args, kwargs)
         tuner.configs = [chosen] if chosen else configs
         try:

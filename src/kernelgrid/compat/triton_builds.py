@@ -17,7 +17,7 @@ def after_each_launch(notify: Callable[[Any, Any, float], None]) -> AbstractCont
     owner = require(triton, "runtime.jit.JITFunction")
     launch = require(owner, "run")
 
-    def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         start = perf_counter()
         kernel = launch(function, *args, **kwargs)
         if kernel is not None and not kwargs.get("warmup"):  # which compiles, and loads nothing
