@@ -85,11 +85,11 @@ class Device:
     def reserved_bytes(self) -> int:
         return self.api.memory_reserved()
 
-    def release_surplus(self, most_bytes: int = _MOST_UNUSED_BYTES) -> None:
-        """Gives back what torch holds unused, if that is much: other processes run the same case next."""
+    def release_surplus(self) -> None:
+        """Gives back what torch holds unused, if that is much: the compile helpers need some too."""
         counts = self.api.memory_stats_as_nested_dict()
         reserved, used = (counts[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
-        if reserved - used > most_bytes:
+        if reserved - used > _MOST_UNUSED_BYTES:
             self.release_memory()
 
     def peak_bytes(self, call: Callable[[], Any]) -> int | None:
@@ -118,7 +118,7 @@ class Interpreter(Device):
     def reserved_bytes(self) -> int:
         return 0
 
-    def release_surplus(self, most_bytes: int = _MOST_UNUSED_BYTES) -> None:
+    def release_surplus(self) -> None:
         pass
 
     def peak_bytes(self, call: Callable[[], Any]) -> int | None:

@@ -53,14 +53,8 @@ def living_helpers():
     return [each for each in psutil.Process().parent().children() if each.pid in pids]
 
 
-def load_for_host_times(session, cell, report):
-    note("host loaded", cell)
-
-
 def load_for_checks(session, cell, report):
     size = note("loaded", cell)
-    if not Path("exclusive").exists():
-        wait_for(lambda: size in dict(notes("host loaded")), "the host to load at the same time")
     time.sleep({999: 600}.get(size, 0.1))
     if size == 666:
         os._exit(1)
@@ -73,15 +67,8 @@ def measure_cell(session, cell, report):
         return report(outcome="skipped", reason="no room for the truth")
     wait_for(lambda: all(each.status() == "stopped" for each in living_helpers()), "the helpers to stop")
     at_work = {size for size, _ in notes("launched")} - {size for size, _ in notes("finished")}
-    times = [{"provider": "kernel", "timer": "do_bench", "host_us": None}] * (size == 888)
     said = f"{len(at_work)} at work, {session.own_processes - 1} others"
-    report(outcome="measured", reason="", checks=[], times=times, notes=said)
-
-
-def measure_host_times(session, cell, report):
-    if living_helpers():
-        raise torch.OutOfMemoryError
-    report(host_us={"kernel": 5.0})
+    report(outcome="measured", reason="", checks=[], notes=said)
 
 
 @pytest.fixture
@@ -89,12 +76,12 @@ def study(tmp_path, monkeypatch):
     """Makes the jobs of one cell for each size. Sizes from 1000 on are another kernel file's."""
     real, made = torch.compile, []
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
-    for step in (load_for_checks, load_for_host_times, measure_cell, measure_host_times):
+    for step in (load_for_checks, measure_cell):
         monkeypatch.setattr(processes, step.__name__, step)
     paths = [kernel_file(tmp_path, KERNEL, name) for name in ("first", "second")]
     (tmp_path / "notes").touch()
 
-    def jobs(sizes, cores=3, share=slice(None), timeout_s=60, abandoned=bool, **more):
+    def jobs(sizes, cores=2, share=slice(None), timeout_s=60, abandoned=bool, **more):
         cells = [cell_here(paths[size >= 1000], (size,), tuning={"block": 1}, **more) for size in sizes]
         planned = tuple(PlannedCell(cell, f"{cell.case.shape[0]}.parquet") for cell in cells)
         made.append(processes.Processes(Plan(HERE, planned, timeout_s=timeout_s), abandoned, cores, share))
@@ -132,19 +119,19 @@ def started(study, size, **more):
 
 def test_no_helper_runs_or_has_a_launch_under_way_while_a_cell_is_measured(study):
     jobs = study(range(1, 60))
-    assert [run(jobs, size)["notes"] for size in range(1, 9)] == ["0 at work, 3 others"] * 8
+    assert [run(jobs, size)["notes"] for size in range(1, 9)] == ["0 at work, 2 others"] * 8
     assert notes("finished")
 
 
 def test_each_coming_case_is_compiled_once_and_no_process_serves_two_files(study):
-    jobs = study([1, 2, 3, 1000, 1001], cores=2)
+    jobs = study([1, 2, 3, 1000, 1001], cores=1)
     run(jobs, 1)
     let_the_helpers_finish(jobs)
     assert sorted(size for size, _ in notes("finished") if size > 1) == [2, 3, 1000, 1001]
     assert all(has_ended(pid) for _, pid in notes("finished")) and jobs.processes.measurer.is_alive()
     for size in (2, 1000, 1001):
         run(jobs, size)
-    for event in ("finished", "cell", "host loaded"):
+    for event in ("finished", "cell", "loaded"):
         pids = dict(notes(event))
         assert pids[2] != pids[1000] == pids[1001]
 
@@ -158,7 +145,7 @@ def test_the_workers_of_several_gpus_divide_the_cases(study):
 
 @pytest.mark.parametrize(("size", "compiled"), [(66, [1000]), (99, [])])
 def test_another_helper_starts_after_a_crash_but_not_after_a_hang(study, size, compiled):
-    jobs = study([size, 1000], cores=2, timeout_s=3)
+    jobs = study([size, 1000], cores=1, timeout_s=3)
     run(jobs, size)
     let_the_helpers_finish(jobs)
     assert [size for size, _ in notes("finished")] == compiled
@@ -172,10 +159,9 @@ def test_there_are_no_helpers_without_cores_or_a_lasting_measurer(study, more):
     assert not notes("loaded")
 
 
-@pytest.mark.parametrize(("size", "column", "value"), [(777, "outcome", "measured"), (888, "host_us", 5.0)])
-def test_a_child_that_lacks_memory_tries_again_without_the_helpers(study, size, column, value):
-    jobs, helpers = started(study, size)
-    assert run(jobs, size)[column] == value and all(map(has_ended, helpers))
+def test_a_child_that_lacks_memory_tries_again_without_the_helpers(study):
+    jobs, helpers = started(study, 777)
+    assert run(jobs, 777)["outcome"] == "measured" and all(map(has_ended, helpers))
 
 
 def test_a_crash_while_loading_that_does_not_recur_is_not_the_cells(study):
@@ -194,10 +180,10 @@ def test_a_run_that_ends_while_loading_leaves_no_process(study):
     jobs, helpers = started(study, 999, abandoned=lambda: 999 in dict(notes("loaded")))
     with pytest.raises(Abandoned):
         run(jobs, 999)
-    assert all(map(has_ended, [*helpers, notes("loaded")[-1][1], notes("host loaded")[-1][1]]))
+    assert all(map(has_ended, [*helpers, notes("loaded")[-1][1]]))
 
 
-def test_a_gpu_that_takes_one_process_gives_times_and_a_note(study, monkeypatch):
+def test_a_gpu_that_takes_one_process_measures_without_helpers(study, monkeypatch):
     def make_context(device):
         owner = Path("exclusive")
         if owner.exists() and int(owner.read_text()) != os.getpid() and not has_ended(int(owner.read_text())):
@@ -205,9 +191,6 @@ def test_a_gpu_that_takes_one_process_gives_times_and_a_note(study, monkeypatch)
         owner.write_text(str(os.getpid()))
 
     monkeypatch.setattr(perform, "_make_context", make_context)
-    jobs = study([888, 2, 1000])
-    row = run(jobs, 888)
-    assert row["timer"] == "do_bench" and row["host_us"] is None
-    assert "host times need `isolation: process`" in row["notes"] and "busy or unavailable" in row["notes"]
-    assert [run(jobs, size)["outcome"] for size in (2, 1000)] == ["measured"] * 2
-    assert not notes("launched") and not notes("host loaded")
+    jobs = study([1, 2, 1000])
+    assert [run(jobs, size)["outcome"] for size in (1, 2, 1000)] == ["measured"] * 3
+    assert not notes("launched")

@@ -82,7 +82,7 @@ def profiled(tmp_path, monkeypatch):
     return fields["rows"]
 
 
-def test_a_profiled_process_takes_no_more_host_times(profiled):
+def test_a_profiled_process_is_known_as_one(profiled):
     assert tracing.profiled
 
 

@@ -15,7 +15,7 @@ from kernelgrid.timing.activity import Activity
 LIBRARY = """
 #include <cupti_activity.h>
 #define STRIDE 512
-int refuses, enabled;
+int refuses, enabled, detached;
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static uint8_t *buffer;
@@ -27,6 +27,7 @@ CUptiResult cuptiActivityRegisterCallbacks(
 }
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return enabled |= 1 << kind, refuses; }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return enabled &= ~(1 << kind), 0; }
+CUptiResult cuptiFinalize(void) { return request = 0, detached++, 0; }
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
   if (buffer) complete(0, 0, buffer, size, used);
   return buffer = 0, used = 0;
@@ -72,7 +73,22 @@ def test_kernels_copies_and_fills_are_read_by_the_headers_layout(library):
         Activity("mine", 40, 3, now, now + 7, (40, 2, 3, 5, 32, 4, 2, 16, 2048)),
         *(Activity("transfer", launch, 3, now, now + 7) for launch in (41, 42)),
     ]
-    assert ctypes.c_int.in_dll(library, "enabled").value == 0 and tracing.profiled
+    assert ctypes.c_int.in_dll(library, "enabled").value == 0
+
+
+@pytest.mark.parametrize(
+    ("cuda", "torch_has_profiled", "detaches"), [((12, 6), False, 1), ((12, 4), False, 0), ((13, 0), True, 0)]
+)
+def test_it_detaches_once_after_a_trace_where_that_is_safe(
+    library, monkeypatch, cuda, torch_has_profiled, detaches
+):
+    monkeypatch.setattr(cupti, "_CUDA", cuda)
+    assert tracing.detach(GPU)
+    monkeypatch.setattr(tracing, "profiled", torch_has_profiled)
+    for traces in (1, 2):
+        assert len(tracing.trace(GPU, lambda: library.run(time.time_ns(), 1))) == 3
+        assert tracing.detach(GPU) == tracing.detach(GPU) == detaches
+        assert ctypes.c_int.in_dll(library, "detached").value == traces * detaches
 
 
 def test_full_buffers_lose_no_record_and_are_used_again(library):

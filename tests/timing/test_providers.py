@@ -11,9 +11,8 @@ from kernelgrid.compat import inductor as compiler
 from kernelgrid.contract.kernel_file import load as load_file
 from kernelgrid.device import Interpreter
 from kernelgrid.runner.cell import measure_cell
-from kernelgrid.runner.preload import compile_case, load_for_checks, load_for_host_times
+from kernelgrid.runner.preload import compile_case, load_for_checks
 from kernelgrid.runner.session import Session
-from kernelgrid.runner.times import measure_host_times
 from kernelgrid.spec import Timing
 from kernelgrid.timing import baselines, tracing
 from kernelgrid.timing import providers as timing
@@ -30,6 +29,8 @@ class Timed(Interpreter):
 @dataclass
 class Canned(Timer):
     def _time(self, name, count):
+        if self.restore:
+            self.restore()
         self.calls[name]()
         return [{"copy": 5.0, "copy by kernel": 2.0}.get(name, 3.0)] * count
 
@@ -73,14 +74,12 @@ def test_the_baselines_host_times_are_taken_once_per_case(session):
     assert first["kernel"] != second["kernel"]
 
 
-def test_host_times_never_come_from_a_profiled_process(session, monkeypatch):
+def test_host_times_say_if_a_profiler_could_not_be_detached(session, monkeypatch):
     cell = make_cell(bundled("sigmoid"), (4, 8), "float16", {"block": 32})
-    assert all(each["host_us"] > 0 for each in measured(measure_cell, session, cell)["times"])
+    assert "profiler" not in measured(measure_cell, session, cell)["notes"]
     monkeypatch.setattr(tracing, "profiled", True)
-    second = measured(measure_cell, session, cell)["times"]
-    assert all(each["host_us"] is None for each in second)
-    host_us = measured(measure_host_times, Session(Timed("cpu")), cell)["host_us"]
-    assert set(host_us) == {each["provider"] for each in second}
+    row = measured(measure_cell, session, cell)
+    assert all(each["host_us"] > 0 for each in row["times"]) and "a profiler is attached" in row["notes"]
 
 
 def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
@@ -97,21 +96,13 @@ def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
     assert row["lost_baselines"] == "broken"
 
 
-@pytest.mark.parametrize(
-    ("load", "step"),
-    [
-        (load_for_checks, measure_cell),
-        (load_for_host_times, measure_host_times),
-        (lambda session, cell, report: compile_case(session, [cell]), measure_host_times),
-    ],
-)
-def test_a_case_that_was_loaded_is_not_compiled_again(session, load, step):
+@pytest.mark.parametrize("load", [load_for_checks, lambda session, cell, _: compile_case(session, [cell])])
+def test_a_case_that_was_loaded_is_not_compiled_again(session, load):
     cell = make_cell(bundled("block_sparse_matmul"), (1, 48, 16), "float16", {"block": 32})
     before = counters["stats"]["unique_graphs"]
     measured(load, session, cell)
     assert counters["stats"]["unique_graphs"] == before + 1
-    row = measured(step, session, cell)
-    assert "compile" in (row.get("host_us") or [each["provider"] for each in row["times"]])
+    assert "compile" in [each["provider"] for each in measured(measure_cell, session, cell)["times"]]
     assert counters["stats"]["unique_graphs"] == before + 1
 
 
@@ -121,8 +112,7 @@ def test_the_copy_reads_the_kernels_own_input_if_that_is_large_enough():
     assert copies(1024, (x,), cpu)["copy"]().nbytes == 512
 
 
-@pytest.mark.parametrize("load", [load_for_checks, load_for_host_times])
-def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
+def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path):
     source = """
     import torch
     seen = []
@@ -134,7 +124,7 @@ def test_no_peer_runs_while_the_gpu_is_shared(session, tmp_path, load):
         return {"tuned": lambda x: seen.append("peer")}
     """
     path = kernel_file(tmp_path, source)
-    measured(load, session, make_cell(path, (8,)))
+    measured(load_for_checks, session, make_cell(path, (8,)))
     assert load_file(str(path)).module.seen == ["peers()"]
 
 
@@ -239,4 +229,5 @@ def test_each_call_for_host_times_meets_the_same_values_of_an_input_that_it_upda
         return x.add_(x)
     """
     cell = make_cell(kernel_file(tmp_path, source), (8,))
-    assert {"kernel", "eager"} <= set(measured(measure_host_times, session, cell)["host_us"])
+    times = measured(measure_cell, session, cell)["times"]
+    assert {"kernel", "eager"} <= {each["provider"] for each in times if each["host_us"]}

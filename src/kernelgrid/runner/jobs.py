@@ -17,8 +17,8 @@ from kernelgrid.checking.verdicts import Row
 from kernelgrid.paths import CELLS, PROFILES, SPARES
 from kernelgrid.runner import loads
 from kernelgrid.runner.client import WorkerError
-from kernelgrid.runner.confirmation import confirmed, with_remark
-from kernelgrid.runner.messages import Answer, Refused
+from kernelgrid.runner.confirmation import confirmed
+from kernelgrid.runner.messages import Answer
 from kernelgrid.runner.processes import Processes
 from kernelgrid.spec import Cell, Task, to_json
 from kernelgrid.store import table_of, write_table
@@ -97,14 +97,6 @@ class Jobs:
         loads.commit(cell)
         fields, text = confirmed(self.processes, cell)
         times = fields.get("times", []) if fields["outcome"] == "measured" else []
-        if any(row["timer"] != "interpreter" and row["host_us"] is None for row in times):
-            host = self.processes.host_times(cell)
-            times = [row | {"host_us": host.fields.get("host_us", {}).get(row["provider"])} for row in times]
-            if isinstance(host.ending, Refused):
-                note = f"host times need `isolation: process`: a second process failed {host.ending.reason}"
-                fields = with_remark(fields, "notes", note)
-            elif "host_us" not in host.fields:
-                fields, text = with_remark(fields, "notes", "no host times: see the log"), text + host.log
         _write_log(log, f"{text}{fields['reason']}\n" if fields["reason"] else text)
 
         shared = _identity(cell) | self._provenance(fields)

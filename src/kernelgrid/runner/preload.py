@@ -12,7 +12,7 @@ from kernelgrid.runner.session import Report, Session, draw, running
 from kernelgrid.runner.times import bare_kernel, load_for_timing
 from kernelgrid.spec import Cell
 from kernelgrid.timing.arena import arena_of
-from kernelgrid.timing.baselines import baselines, load_baselines
+from kernelgrid.timing.baselines import baselines
 
 
 def compile_case(session: Session, cells: list[Cell]) -> None:
@@ -35,11 +35,6 @@ def load_for_checks(session: Session, cell: Cell, report: Report) -> None:
         trials_of(session, cell, operator, report)
         report(stage="loading the baselines")
         load_for_timing(session, operator, cell.timing.baselines)
-
-
-def load_for_host_times(session: Session, cell: Cell, report: Report) -> None:
-    with _trying(session, cell), running(cell) as operator:
-        load_baselines(operator, session.case_key, draw(operator, cell.seed), cell.timing.baselines)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The worker's children, and which of them may run when. None ever serves a second kernel file."""
 
-import signal
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,11 +7,10 @@ from kernelgrid.runner.cell import measure_cell
 from kernelgrid.runner.child import START_S, Child
 from kernelgrid.runner.client import WorkerError
 from kernelgrid.runner.compile_pool import CompilePool
-from kernelgrid.runner.messages import Answer, Refused, Report, Request, Returned
-from kernelgrid.runner.preload import load_for_checks, load_for_host_times
+from kernelgrid.runner.messages import Answer, Report, Request, Returned
+from kernelgrid.runner.preload import load_for_checks
 from kernelgrid.runner.probe import probe_cell
 from kernelgrid.runner.session import Session
-from kernelgrid.runner.times import measure_host_times
 from kernelgrid.spec import CaseSpec, Cell, Plan
 from kernelgrid.timing.arena import arena_of
 
@@ -32,16 +30,14 @@ class Processes:
         share: slice = slice(None),
     ) -> None:
         self.plan, self.abandoned, self.spare_cores = plan, abandoned, spare_cores
-        # A profiled process launches slower ever after, so a second one, never profiled, takes host times.
-        self.measurer, self.host = Child(plan.environment, abandoned), Child(plan.environment, abandoned)
-        self.helpers = CompilePool(plan, abandoned, spare_cores - 1, share)  # one core is the host's
-        self.file = ""  # the kernel file that the measurer and the host serve
+        self.measurer = Child(plan.environment, abandoned)
+        self.helpers = CompilePool(plan, abandoned, spare_cores, share)
+        self.file = ""  # the kernel file that the measurer serves
         self.case: CaseSpec | None = None  # of the latest cell
         self.served: list[Cell] = []  # by the latest measurer, in order
-        self.host_refusal: Answer | None = None  # as on a GPU that takes one process at a time
 
     def stop(self) -> None:
-        self._stop_pair()
+        self.measurer.stop()
         self.helpers.stop()
 
     def alone(self, request: Request) -> Answer:
@@ -54,8 +50,8 @@ class Processes:
     def check(self, cell: Cell) -> Answer:
         """Checks and times a cell in the measurer, which stays for the next cell of its file."""
         if self.file != cell.source.path or cell.timing.isolation == "process":
-            self._stop_pair()
-            self.file, self.host_refusal = cell.source.path, None
+            self.measurer.stop()
+            self.file = cell.source.path
         if not self.measurer.is_alive():
             self._start_measurer()
         self.served.append(cell)
@@ -71,31 +67,8 @@ class Processes:
         answer.output = loading.output + answer.output
         return answer
 
-    def host_times(self, cell: Cell) -> Answer:
-        if self.host_refusal:
-            return self.host_refusal
-        if not self.measurer.is_alive():  # or the host would take its pages
-            self._start_measurer()
-        had_company = self.host.pid or self.helpers
-        answer = self.host.ask(self._request(measure_host_times, cell))
-        if had_company and not isinstance(answer.ending, Returned):  # an earlier cell's doing, or no room
-            if answer.lacked_memory or isinstance(answer.ending, Refused):
-                self.helpers.stop()
-            answer = self.host.ask(self._request(measure_host_times, cell))
-        if isinstance(answer.ending, Refused):
-            self.host_refusal = answer
-        return answer
-
     def _request(self, step: Step, cell: Cell) -> Request:
-        count = 1 + (bool(self.host.pid) or step is measure_host_times) + len(self.helpers)
-        # The watcher would slow the host's calls, and the measurer loads all that the host does.
-        watched = step not in (measure_host_times, load_for_host_times)
-        return Request(step, cell, self.plan.timeout_s, own_processes=count, watched=watched)
-
-    def _stop_pair(self) -> None:
-        self.host.signal(signal.SIGKILL)  # so that both give up the GPU at once
-        self.measurer.stop()
-        self.host.stop()
+        return Request(step, cell, self.plan.timeout_s, own_processes=1 + len(self.helpers), watched=True)
 
     def _start_measurer(self) -> None:
         """All others stand still meanwhile, so that it gets the pages that the last measurer had."""
@@ -103,21 +76,18 @@ class Processes:
         ending = self.measurer.ask(Request(_reserve_arena, None, START_S, lock="shared")).ending
         if isinstance(ending, Returned):
             return
-        if not self.host.pid and not self.helpers:
+        if not self.helpers:
             raise WorkerError(self.measurer.answer.row["reason"])
         self.stop()
         self._start_measurer()
 
     def _load(self, cell: Cell) -> Answer:
-        """Has both children load a case at once, while the helpers compile the next ones."""
+        """Has the measurer load a case, while the helpers compile the next ones."""
         self.measurer.send(replace(self._request(load_for_checks, cell), lock="shared"))
-        if not self.host_refusal:
-            self.host.send(replace(self._request(load_for_host_times, cell), lock="shared"))
         self.helpers.resume()
         answer = self.measurer.wait()
         if not self.measurer.pid:  # the others may have taken its pages
             self.stop()
-        self.host.wait()
         for reason in self.helpers.pause():
             answer.record(f"No more cases are compiled ahead: {reason}\n".encode())
         return answer

@@ -10,10 +10,10 @@ import torch
 from kernelgrid.checking.guarded_call import Bench, output_layouts
 from kernelgrid.compat.inductor import tune
 from kernelgrid.contract.operator import Operator
-from kernelgrid.runner.session import Report, Session, draw, running
+from kernelgrid.runner.session import Session
 from kernelgrid.spec import Cell
-from kernelgrid.tensors import Inputs, copy_of, restorer, tensors_in
-from kernelgrid.timing import copies, graphs, tracing
+from kernelgrid.tensors import Inputs, copy_of, tensors_in
+from kernelgrid.timing import copies, graphs
 from kernelgrid.timing.baselines import COMPILED, Baselines, baselines, load_baselines, surveyed
 from kernelgrid.timing.flush import span_of
 from kernelgrid.timing.providers import (
@@ -29,9 +29,6 @@ from kernelgrid.timing.providers import (
 from kernelgrid.timing.sampling import host_times_us
 from kernelgrid.timing.timers import Call
 from kernelgrid.timing.work import overcount_note, work
-
-# What the process for host times may hold while the other one checks the next cell.
-_MOST_IDLE_BYTES = 1 << 29
 
 
 def time_cell(
@@ -80,9 +77,11 @@ def _time(
     kernel: Call = partial(bench.kernel, *inputs)
     bench.restore()
     kernel()
-    host_us = (
-        {} if tracing.profiled else _host_times(session, {"kernel": kernel} | others.calls | floor, restore)
-    )
+    optional = others.calls | floor
+    # The baselines do not depend on the tuning, so theirs are taken once per case.
+    untimed = {name: call for name, call in optional.items() if name not in session.host_us}
+    host_us, host_notes = host_times_us(device, {"kernel": kernel} | untimed, restore, untimed)
+    session.host_us |= host_us
 
     spans, given_bytes = [span_of(each.body) for each in bench.buffers.values()], 0
     if operator.takes_out:
@@ -98,15 +97,17 @@ def _time(
     setting = Setting(device, cell.timing, spans, restore, home, session.own_processes)
     _tune_compile(others, setting)
 
-    optional = others.calls | floor
+    optional = others.calls | floor  # tuning may have lost one
     rows, more = time_providers(setting, {"kernel": kernel} | optional, optional, single_only=floor)
-    rows = [row | {"host_us": host_us.get(row["provider"])} for row in copies.with_the_faster_copy(rows)]
+    rows = [
+        row | {"host_us": session.host_us.get(row["provider"])} for row in copies.with_the_faster_copy(rows)
+    ]
     for row in rows:
         if row["provider"] == "kernel" and row["peak_bytes"] is not None:
             row["peak_bytes"] += given_bytes  # the others allocate their results
     timed = [row["provider"] for row in rows]
     lost = [name for name in (*others.lost, *others.calls) if name not in timed]
-    return rows, others.notes + notes + more, lost
+    return rows, others.notes + notes + host_notes + more, lost
 
 
 def _with_new_out(operator: Operator, cell: Cell, layouts: list[torch.Tensor], inputs: Inputs) -> Any:
@@ -135,13 +136,6 @@ def _tune_compile(others: Baselines, setting: Setting) -> None:
         others.lost["compile"] = cause(error)
 
 
-def _host_times(session: Session, calls: dict[str, Call], restore: Call | None) -> dict[str, float]:
-    # The baselines do not depend on the tuning, so theirs are taken once per case.
-    untimed = {name: call for name, call in calls.items() if name == "kernel" or name not in session.host_us}
-    session.host_us |= host_times_us(session.device, untimed, restore, untimed.keys() - {"kernel"})
-    return session.host_us
-
-
 def _allocate(layouts: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty_like(each, device=device) for each in layouts]
 
@@ -155,29 +149,3 @@ def bare_kernel(
     if operator.takes_out:
         out = _allocate(output_layouts(inputs, operator.result_layouts(inputs)), operator.case.device)
     return partial(operator.kernel(cell.tuning, out), *inputs), out
-
-
-def measure_host_times(session: Session, cell: Cell, report: Report) -> None:
-    """For a cell that a profiled process has checked and timed: reports `host_us` per provider."""
-    _host_times_of(session, cell, report)
-    session.device.release_surplus(_MOST_IDLE_BYTES)
-
-
-def _host_times_of(session: Session, cell: Cell, report: Report) -> None:
-    session.turn_to(cell)
-    with running(cell) as operator:
-        inputs = draw(operator, cell.seed)
-        kernel = bare_kernel(operator, cell, inputs)[0]
-        writable = operator.writable(inputs)
-        restore = restorer(writable)
-        put_back = restore or (lambda: None)
-        moved = work(operator, inputs, tensors_in(kernel()) or writable)["bytes"]
-        calls = {"kernel": kernel}
-        if not session.host_us:
-            put_back()
-            calls |= baselines(operator, session.case_key, inputs, cell.timing.baselines, restore).calls
-            floor = _copies(moved, inputs, operator.case.device)[0]
-            calls |= {name: call for name, call in floor.items() if name == "copy"}
-            put_back()
-            kernel()  # compiling the baseline resets torch.compile, which the kernel may use too
-        report(host_us=_host_times(session, calls, restore))

@@ -16,8 +16,10 @@ import torch
 
 from kernelgrid.timing.activity import Activity
 
+_CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 # The releases of CUDA whose records have the layouts below. Minor releases only append fields.
-_KNOWN_CUDA = ("12", "13")
+_KNOWN_CUDA = (12, 13)
+_DETACHES_SAFELY = (12, 6)  # before that, attaching again crashes a process that has used CUDA graphs
 _COPY, _FILL, _KERNEL = 1, 2, 10  # CUpti_ActivityKind
 # Start, end, stream and correlation id; for a kernel also the address of its name.
 _KERNEL_FIELDS, _TRANSFER_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ"), struct.Struct("=16xQQ8xII")
@@ -34,7 +36,7 @@ _Return = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_
 class Recorder:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
-        self.usable = True
+        self.usable, self.attached = True, False
         self.idle: list[ctypes.Array[ctypes.c_char]] = []
         self.lent: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self.filled: list[tuple[int, int]] = []
@@ -43,6 +45,7 @@ class Recorder:
     def record(self, work: Callable[[], None], synchronize: Callable[[], None]) -> list[Activity] | None:
         """None if CUPTI refuses or its records cannot be trusted. It is then not `usable` any more."""
         library, kinds, earliest = self.library, (_KERNEL, _COPY, _FILL), time.time_ns() - _CLOCK_SLACK_NS
+        self.attached = True
         try:
             # Each time, because torch.profiler puts its own callbacks in their place.
             refused = library.cuptiActivityRegisterCallbacks(*self.callbacks)
@@ -59,6 +62,13 @@ class Recorder:
         on_time = all(earliest < each.start_ns < latest for each in activities if each.start_ns)
         self.usable = bool(not refused and activities and on_time)
         return activities if self.usable else None
+
+    def detach(self, synchronize: Callable[[], None]) -> bool:
+        """Returns whether CUPTI has let go of the process. The next recording attaches it again."""
+        if self.attached and _CUDA >= _DETACHES_SAFELY:
+            synchronize()
+            self.attached = bool(self.library.cuptiFinalize())
+        return not self.attached
 
     def _lend(self, address: "ctypes._Pointer[c_void_p]", *limits: "ctypes._Pointer[c_size_t]") -> None:
         buffer = self.idle.pop() if self.idle else ctypes.create_string_buffer(_BUFFER_BYTES)
@@ -97,9 +107,9 @@ class Recorder:
 @cache
 def recorder() -> Recorder | None:
     """Kept for good, because CUPTI holds on to its callbacks."""
-    if (release := (torch.version.cuda or "").partition(".")[0]) not in _KNOWN_CUDA:
+    if _CUDA[0] not in _KNOWN_CUDA:
         return None
     try:
-        return Recorder(ctypes.CDLL(f"libcupti.so.{release}", os.RTLD_NOLOAD))
+        return Recorder(ctypes.CDLL(f"libcupti.so.{_CUDA[0]}", os.RTLD_NOLOAD))
     except OSError:
         return None

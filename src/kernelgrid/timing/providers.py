@@ -18,7 +18,7 @@ from kernelgrid.timing.flush import Flush, Span, release_scratch, span_of
 from kernelgrid.timing.sampling import host_times_us, is_tight, median_interval, sample_until_tight
 from kernelgrid.timing.sustained import sustain
 from kernelgrid.timing.timers import TIMERS, Call, Timer
-from kernelgrid.timing.tracing import TimerFailed
+from kernelgrid.timing.tracing import TimerFailed, detach
 
 Row = dict[str, Any]
 
@@ -59,13 +59,14 @@ def time_calls(
     if not device.timers:
         return [row for _, row in working.values()], notes
     calls = {name: call for name, (call, _) in working.items()}
-    host_us = host_times_us(device, calls, restore)
+    host_us, host_notes = host_times_us(device, calls, restore)
     setting = Setting(device, timing or Timing(), [span_of(each) for each in tensors_in(inputs)], restore)
     try:
         rows, more = time_providers(setting, calls, optional=calls)
     finally:
         release_scratch()
-    return [row | {"host_us": host_us.get(row["provider"])} for row in rows], notes + more
+        detach(device)
+    return [row | {"host_us": host_us.get(row["provider"])} for row in rows], notes + host_notes + more
 
 
 def time_interpreted(name: str, call: Call, restore: Call | None) -> Row:

@@ -11,6 +11,7 @@ from scipy.special import bdtr
 
 from kernelgrid.device import Device, Health
 from kernelgrid.spec import Timing
+from kernelgrid.timing import tracing
 from kernelgrid.timing.timers import Call, Samples, Schedule, Timer
 
 _ROUNDS = 4
@@ -65,8 +66,8 @@ def sample_until_tight(timer: Timer, timing: Timing) -> tuple[Samples, list[Heal
 
 def host_times_us(
     device: Device, calls: dict[str, Call], restore: Call | None, optional: Collection[str] = ()
-) -> dict[str, float]:
-    """How long each call keeps the host, with the device left to catch up between batches.
+) -> tuple[dict[str, float], list[str]]:
+    """How long each call keeps the host, with the device left to catch up between batches; and notes.
 
     A call that runs out of memory is left out, and so is an optional one that fails in any way.
     """
@@ -84,6 +85,7 @@ def host_times_us(
         device.synchronize()
         return 1e6 * issued_s / count, 1e6 * (time.perf_counter() - start) / count
 
+    notes = [] if tracing.detach(device) else ["host times are some µs high, because a profiler is attached"]
     samples: Samples = {}
     counts = {}
     for name, call in calls.items():
@@ -97,4 +99,4 @@ def host_times_us(
         with suppress(Exception if name in optional else torch.OutOfMemoryError):
             host_us = batch(calls[name], count)[0]
             samples.setdefault(name, []).append(host_us)
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return {name: statistics.median(each) for name, each in samples.items()}, notes

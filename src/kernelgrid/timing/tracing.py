@@ -10,8 +10,7 @@ from kernelgrid.device import Device
 from kernelgrid.timing import cupti
 from kernelgrid.timing.activity import Activity
 
-# Whether anything has been traced in this process, which launches more slowly from then on.
-profiled = False
+profiled = False  # whether torch.profiler has run in this process. It stays attached.
 
 
 class TimerFailed(Exception):
@@ -24,15 +23,21 @@ class TimerFailed(Exception):
 
 def trace(device: Device, work: Callable[[], None]) -> list[Activity]:
     """May run `work` twice."""
-    global profiled
-    profiled = True
     recorder = cupti.recorder() if device.type == "cuda" else None
     if recorder and recorder.usable and (activities := recorder.record(work, device.synchronize)):
         return activities
     return through_torch(device, work)
 
 
+def detach(device: Device) -> bool:
+    """Launches are slower while a profiler is attached, even an idle one. Returns whether none is left."""
+    recorder = cupti.recorder() if device.type == "cuda" else None
+    return not profiled and (not recorder or recorder.detach(device.synchronize))
+
+
 def through_torch(device: Device, work: Callable[[], None]) -> list[Activity]:
+    global profiled
+    profiled = True
     profiler: Any = torch.autograd.profiler.profile(use_device=device.type, use_cpu=False, use_kineto=True)
     try:
         profiler.__enter__()

@@ -12,7 +12,6 @@ from kernelgrid.checking.verdicts import Row, Verdict
 from kernelgrid.device import open_device
 from kernelgrid.failures import FileError
 from kernelgrid.tensors import Inputs, copy_of, restorer
-from kernelgrid.timing import tracing
 from kernelgrid.timing.providers import time_calls
 from kernelgrid.timing.timers import Call
 
@@ -84,7 +83,5 @@ def _timed(call: GivenCall, calls: dict[str, Call], inputs: Inputs) -> tuple[dic
     operation = call.operation(next(each for name, each in call.kernels.items() if _provider(name) in calls))
     if (plain := call.reference if call.baseline is None else call.baseline) is not None:
         calls = calls | {_BASELINE: partial(operation.as_called(plain), *inputs)}
-    # A process that has been profiled launches slower ever after.
-    spoilt = {"host_us": None} if tracing.profiled else {}
     rows, notes = time_calls(device, calls, inputs, restorer(operation.writable(inputs)))
-    return {row["provider"]: row | spoilt for row in rows}, notes
+    return {row["provider"]: row for row in rows}, notes
