@@ -121,8 +121,11 @@ def _wide(
     else:
         # Three TF32 products keep float32's bits, and unlike float16's need no common scale along a row.
         three = method == "split" and nvidia_arch(a.device)
-        few = len(flat) * triton.cdiv(a.size(1), 128) * triton.cdiv(b.size(1), 64) < 2 * processors(a.device)
-        height, width = tile or (64 if few else 128, 64)
+        waves = out.numel() // (64 * 64 * processors(a.device))
+        widest = (128, 128) if method == "tf32" and waves >= 8 else (128, 64)
+        height, width = tile or (
+            (64, 32) if waves < 2 else (64, 64) if waves < 24 and method != "tf32" else widest
+        )
         tiled_product.multiply(
             *(flat, a, b, (fitted(height, a.size(1)), fitted(width, b.size(1)), 128 // a.itemsize)),
             precision="tf32" if method == "tf32" else "tf32x3" if three else "ieee",
@@ -148,7 +151,8 @@ def kernel(
     runs ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
     """
     settings, tile = dot_settings(a, b), (block, block) if isinstance(block, int) else block
-    if a.shape[-1] > 64 and not (a.shape[-1] == 128 and settings["METHOD"] == "split"):
+    many = tile or math.prod(a.shape[:-1]) > 16 * processors(a.device)
+    if a.shape[-1] > 64 and not (a.shape[-1] == 128 and settings["METHOD"] == "split" and many):
         return _wide(out, a, b, tile, settings["METHOD"], launch)
     rows, columns = a.shape[-2], b.shape[-2]
     if not tile:

@@ -65,6 +65,26 @@ def flops(a: torch.Tensor, b: torch.Tensor, blocks: BlockMask) -> int:
 
 
 @triton.jit
+def _as_runs(tile: tl.tensor, SIZE: tl.constexpr, DIRECT: tl.constexpr) -> tl.tuple:
+    """Rows that are each one unbroken run of the output, their blocks, and the offsets inside those.
+
+    A DIRECT run is half a block, just as a warp holds it, so it need not pass through shared memory.
+    """
+    HEIGHT: tl.constexpr = tile.shape[0] // SIZE
+    WIDTH: tl.constexpr = tile.shape[1] // SIZE
+    if DIRECT:
+        run = tl.arange(0, WIDTH * 2 * HEIGHT)
+        runs = tile.reshape(HEIGHT, 2, 8, WIDTH, 2, 4, 2).permute(3, 1, 0, 2, 5, 4, 6)
+        inside = (run // HEIGHT % 2 * 128)[:, None] + tl.max_contiguous(tl.arange(0, 128), 4)[None, :]
+        return runs.reshape(WIDTH * 2 * HEIGHT, 128), run // (2 * HEIGHT) * HEIGHT + run % HEIGHT, inside
+    else:
+        runs = (
+            tile.reshape(HEIGHT, SIZE, WIDTH, SIZE).permute(2, 0, 1, 3).reshape(WIDTH * HEIGHT, SIZE * SIZE)
+        )
+        return runs, tl.arange(0, WIDTH * HEIGHT), tl.arange(0, SIZE * SIZE)[None, :]
+
+
+@triton.jit
 def _strip(
     out: tl.tensor,
     a: tl.tuple,
@@ -83,17 +103,18 @@ def _strip(
     count, columns, slots = tiles
     lanes = tl.arange(0, WIDTH * SIZE)
     held, trusted = hold(a, K, BLOCK_K, METHOD), tl.full((), 1, tl.int1)
+    DIRECT: tl.constexpr = SIZE == 16 and out.dtype.element_ty.primitive_bitwidth == 16
+    # The tensor cores give a thread the columns 2t, 2t + 1, 2t + 8 and 2t + 9. This order joins them.
+    within = lanes // 2 % 4 * 4 + lanes // 8 % 2 * 2 + lanes % 2 if DIRECT else lanes % SIZE
     for start in range(0, count, WIDTH):
-        rows = widened(tl.load(columns + start + lanes // SIZE), WIDE) * SIZE + lanes % SIZE
+        rows = widened(tl.load(columns + start + lanes // SIZE), WIDE) * SIZE + within
         tile, fits = product(
             held, a, (b_matrix + rows * b_strides[2], rows < N, b_strides[3]), K, BLOCK_K, METHOD
         )
         trusted &= fits
-        # One block per row, so that a warp stores one unbroken run of memory.
-        tile = tile.to(out.dtype.element_ty).reshape(HEIGHT, SIZE, WIDTH, SIZE)
-        tile = tile.permute(2, 0, 1, 3).reshape(WIDTH * HEIGHT, SIZE * SIZE)
-        slot = widened(tl.load(slots + start * HEIGHT + tl.arange(0, WIDTH * HEIGHT)), WIDE)[:, None]
-        target = out + slot * SIZE * SIZE + tl.arange(0, SIZE * SIZE)[None, :]
+        tile, block, inside = _as_runs(tile.to(out.dtype.element_ty), SIZE, DIRECT)
+        slot = widened(tl.load(slots + start * HEIGHT + block), WIDE)[:, None]
+        target = out + slot * SIZE * SIZE + inside
         tl.store(target, tile, slot >= 0, eviction_policy="evict_first")  # the L2 is for the rows of B
     return trusted
 

@@ -98,22 +98,34 @@ def _merge_splits(
     tl.store(out + head * D + feature, merged.to(out.dtype.element_ty), feature < D)
 
 
+def _tuning_for(group: int, cache_bytes: int) -> tuple[int, int, int, int]:
+    """`block_n`, `num_warps`, `num_stages` and `per_processor`. A short call gains from fewer splits."""
+    return (64, 4, 3, 1) if cache_bytes <= 16 << 20 or group > 32 else (128, 4, 1, 2)
+
+
 def kernel(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
-    block_n: int = 32,
-    per_processor: int = 4,
-    num_warps: int = 1,
-    num_stages: int = 3,
+    block_n: int = 0,
+    per_processor: int = 0,
+    num_warps: int = 0,
+    num_stages: int = 0,
 ) -> torch.Tensor:
-    """A program takes `block_n` keys at a time. Splitting aims at `per_processor` programs for each SM."""
+    """A program takes `block_n` keys at a time. Splitting aims at `per_processor` programs for each SM.
+
+    The sizes decide each that is not given.
+    """
     batch, heads, tokens, width, group = grouped_sizes(q, k, v)
     if tokens != 1:
         raise ValueError(f"needs one query for each head, not {tokens}")
     if not k.numel():
         return torch.zeros_like(q)
+    given, usual = (block_n, num_warps, num_stages, per_processor), _tuning_for(group, 2 * k.nbytes)
+    block_n, num_warps, num_stages, per_processor = (
+        mine or each for mine, each in zip(given, usual, strict=True)
+    )
     out, caches, length, padded = q.new_empty(q.shape), batch * k.size(1), k.size(2), fitted(1 << 30, width)
     block_m, block_n = fitted(64, group), fitted(block_n * 256 // max(padded * q.itemsize, 256), length)
     splits = min(max(per_processor * processors(q.device) // caches, 1), _MOST_SPLITS)

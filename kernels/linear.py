@@ -102,12 +102,10 @@ _DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": _per
 
 
 def _design_for(m: int, n: int, k: int) -> str:
-    """Where each was ahead on an H200."""
-    if m <= 16:
-        return "streaming" if n * k >= 1 << 24 and n <= 12288 else "pipelined"
-    return (
-        "pipelined" if (m <= 64 and n <= k // 4 <= 1024) or (64 < m <= 128 and 3 * n <= k) else "persistent"
-    )
+    """Where each was ahead on an H100."""
+    if m > 16 or (n <= 2048 and k > 4096):
+        return "persistent"
+    return "streaming" if n * k >= 1 << 24 and (n <= 12288 or k < 4096) else "pipelined"
 
 
 def kernel(x: torch.Tensor, w: torch.Tensor, *, design: str = "") -> Any:

@@ -156,7 +156,7 @@ class _RmsNorm(torch.autograd.Function):
         ctx.save_for_backward(rows, weight)
         ctx.settings = eps, *tuning
         if x.numel():
-            tile = _tile(rows, tuning[0])
+            tile = _tile(rows, tuning[0] or (32 if rows.size(1) > 4096 else 16))
             _rms_norm[(triton.cdiv(len(rows), tile["ROWS"]),)](out, rows, weight, len(rows), eps, **tile)
         return out
 
@@ -167,7 +167,7 @@ class _RmsNorm(torch.autograd.Function):
         (m, n), x_gradient = rows.shape, rows.new_empty(upstream.shape)
         if not rows.numel():
             return x_gradient, torch.zeros_like(weight), None, None
-        tile = _tile(rows, per_thread)
+        tile = _tile(rows, per_thread or 16)
         resident = max(backward_warps // tile["num_warps"], 1)
         programs = min(triton.cdiv(m, tile["ROWS"]), resident * processors(rows.device))
         stage_bytes = 2 * tile["ROWS"] * triton.cdiv(n, tile["CHUNK"]) * tile["CHUNK"] * rows.itemsize
@@ -185,11 +185,14 @@ def kernel(
     weight: torch.Tensor,
     eps: float,
     *,
-    per_thread: int = 16,
+    per_thread: int = 0,
     backward_warps: int = 16,
     num_stages: int = 3,
 ) -> Any:
-    """A thread holds about `per_thread` elements. The backward pass keeps `backward_warps` on each SM."""
+    """A thread holds about `per_thread` elements; without it, the width decides.
+
+    The backward pass keeps `backward_warps` on each SM.
+    """
     if weight.shape != x.shape[-1:] or len(weight) > _WIDEST:
         raise ValueError(f"needs one weight for each of up to {_WIDEST} columns, not {weight.shape}")
     return _RmsNorm.apply(x, weight.contiguous(), eps, (per_thread, backward_warps, num_stages))

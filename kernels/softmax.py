@@ -24,7 +24,7 @@ from kernelgrid.parts.rows import (
     parts_of_a_row,
     random_rows,
 )
-from kernelgrid.parts.target import warps_of
+from kernelgrid.parts.target import processors, warps_of
 
 OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
@@ -176,7 +176,8 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     def warps(elements: int) -> int:
         return warps_of(elements // per_thread, x.device)
 
-    if not shared and padded <= min(block, _SHORT_RAGGED if ragged else _SHORT):
+    # Ragged rows are loaded element by element there, which only a few rows can afford.
+    if not shared and padded <= min(block, _SHORT_RAGGED if ragged and m > processors(x.device) else _SHORT):
         together = min(max(128 * per_thread // padded, 1), triton.next_power_of_2(triton.cdiv(m, 256)))
         _softmax_short_rows[(triton.cdiv(m, together),)](
             out, x, upstream, m, n, together, padded, ragged, num_warps=warps(together * padded)

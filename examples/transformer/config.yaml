@@ -3,7 +3,7 @@
 # Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H200's export.
 # The tuning `none` leaves every choice to the kernel.
 
-baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile would only call
+baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile only calls unless it may autotune
 
 experiments:
   - kernel: cross_entropy
@@ -34,11 +34,13 @@ experiments:
   - kernel: decode_attention
     table: cases/decode_attention.csv
     dtypes: *half
-    blocks: [none, {block_n: 64, num_warps: 2, num_stages: 1}]
+    blocks: [none, {block_n: 64, num_warps: 4, num_stages: 3, per_processor: 1}]
+    baselines: *all
 
   - kernel: attention
     table: cases/attention.csv
     dtypes: *half
+    baselines: *all
 
   - &layers
     kernel: linear
@@ -50,6 +52,9 @@ experiments:
   - <<: *layers
     blocks: [{design: streaming}, {design: pipelined}]
     where: M <= 256
+  - <<: *layers   # max_autotune builds some twenty products for each case, so it meets one layer
+    where: N == K
+    baselines: [eager, max_autotune]
 
   # One step of Llama-3-8B, from the tables that make_tables.py wrote. The plain product is there to compare.
   - &step

@@ -1,14 +1,12 @@
 """The Gluon kernels, which no interpreter runs."""
 
-import itertools
-
 import pytest
 import torch
 
 from cells import bundled
 from kernelgrid.contract import kernel_file
 from kernelgrid.parts import hopper_product
-from kernelgrid.parts.hopper_tiles import HEIGHTS, WIDTHS, Tile, best_cover
+from kernelgrid.parts.hopper_tiles import WIDTHS, Tile, best_cover
 
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -18,7 +16,14 @@ on_hopper = pytest.mark.skipif(
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(
-    "tile", [Tile(*each) for each in itertools.product(HEIGHTS, WIDTHS, (False, True))], ids=str
+    "tile",
+    [
+        Tile(height, width, turned)
+        for height in WIDTHS
+        for width in WIDTHS[height]
+        for turned in (False, True)
+    ],
+    ids=str,
 )
 def test_each_tile_is_exact_on_integers_and_stays_inside(tile):
     for batch, m, n, k in [(1, 1, 8, 72), (3, 333, 1000, 200), (40, 130, 331, 77)]:
@@ -27,6 +32,32 @@ def test_each_tile_is_exact_on_integers_and_stays_inside(tile):
         hopper_product.multiply(out := memory[:, :m, :n], a, b, tile)
         assert torch.equal(out.float(), a.float() @ b.float().mT)
         assert memory.isinf().sum() == memory.numel() - out.numel()
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("tile", [Tile(64, 48, True, 7), Tile(128, 160, False, 2)], ids=str)
+def test_shared_sums_are_exact_on_integers(tile):
+    for batch, m, n, k in [(1, 51, 1216, 2077), (3, 130, 331, 1000)]:
+        a, b = (torch.randint(-1, 2, (batch, rows, k), device="cuda").half() for rows in (m, n))
+        hopper_product.multiply(out := a.new_full((batch, m, n), torch.inf), a, b, tile)
+        assert torch.equal(out.float(), a.float() @ b.float().mT)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("n", [332, 330, 331])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_result_that_the_copy_engine_cannot_address(n, transposed):
+    a, b = (torch.randint(-1, 2, (3, rows, 200), device="cuda").half() for rows in (130, n))
+    out = a.new_full((3, n, 130), torch.inf).mT if transposed else a.new_full((3, 130, n), torch.inf)
+    hopper_product.multiply(out, a, b)
+    assert torch.equal(out.float(), a.float() @ b.float().mT)
+
+
+def test_few_tiles_share_a_long_sum_if_the_result_is_contiguous():
+    assert best_cover(1, 51, 1216, 10176, 132)[0][2].splits > 1
+    assert best_cover(1, 51, 1216, 10176, 132, may_split=False)[0][2].splits == 1
 
 
 @pytest.mark.gpu

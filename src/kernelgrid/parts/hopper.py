@@ -116,3 +116,23 @@ def store_tile(
     fence_async_shared()
     group_barrier()
     _send_tile(target, corner, buffer)
+
+
+@gluon.constexpr_function
+def _rows_layout(columns: int, vector: int) -> Any:
+    across = min(columns // vector, 32)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def store_rows(target: gl.tuple, corner: gl.tuple, tile: gl.tensor, VECTOR: gl.constexpr) -> None:
+    """For rows that the copy engine cannot address. The strides and the width are multiples of VECTOR."""
+    out, batch_stride, row_stride, height, width = target
+    LAYOUT: gl.constexpr = _rows_layout(tile.shape[1], VECTOR)
+    rows = corner[1] + gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = corner[2] // 8 * 8 + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    # The compiler sees the alignment in these products.
+    out += corner[0].to(gl.int64) * (batch_stride // VECTOR) * VECTOR
+    out += rows.to(gl.int64) * (row_stride // VECTOR * VECTOR) + columns
+    inside = (rows < height) & (columns < width // VECTOR * VECTOR)
+    gl.store(out, gl.convert_layout(tile.to(out.dtype.element_ty), LAYOUT), inside)

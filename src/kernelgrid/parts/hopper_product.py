@@ -1,8 +1,10 @@
 """A times B transposed in half precision on Hopper, with one program on each SM.
 
 A program takes tile after tile, and loads the next while it stores the last. Triton's tensors have powers of
-two for sides, so a tile is one or two such pieces side by side.
+two for sides, so a tile is up to three such pieces side by side.
 """
+
+import math
 
 import torch
 import triton
@@ -11,23 +13,28 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from kernelgrid.parts import hopper
-from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.hopper import GROUP_ROWS
 from kernelgrid.parts.hopper_tiles import Tile, best_cover
 from kernelgrid.parts.target import processors
+from kernelgrid.parts.tiled_product import add_splits
 
 _WIDEST_STORE = gl.constexpr(128)  # a wider buffer would take the room of a stage
 _MOST_STAGES = 8
+# Registers where three groups multiply: with the loader's, four share the 512.
+_FIRST_OF_FOUR, _GROUP_OF_THREE, _LOADER_OF_THREE = 128, gl.constexpr(160), gl.constexpr(32)
 _BAND = gl.constexpr(16)  # tiles go down this many rows before they go across, to share operands in the L2
 
 
 @gluon.jit
 def _corner(tile: gl.tensor, sizes: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    down, across = gl.cdiv(sizes[1], HEIGHT), gl.cdiv(sizes[2], WIDTH)
-    batch, tile = tile // (down * across), tile % (down * across)
+    """Which result (split * batches + batch), the row and the column; then the steps along K to take."""
+    _, batches, m, n, steps, splits = sizes
+    down, across = gl.cdiv(m, HEIGHT), gl.cdiv(n, WIDTH)
+    part, tile = tile // (down * across), tile % (down * across)
     top, tile = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
-    band = gl.minimum(down - top, _BAND)
-    return batch, (top + tile % band) * HEIGHT, tile // band * WIDTH
+    band, split = gl.minimum(down - top, _BAND), part // batches
+    share = split * steps // splits, (split + 1) * steps // splits
+    return part, (top + tile % band) * HEIGHT, tile // band * WIDTH, share
 
 
 @gluon.jit
@@ -39,23 +46,29 @@ def _pulled_in(start: gl.tensor, size: gl.tensor, LENGTH: gl.constexpr) -> gl.te
 
 
 @gluon.jit
+def _piece_start(column: gl.tensor, n: gl.tensor, WIDTH: gl.constexpr, PIECE: gl.constexpr) -> gl.tensor:
+    # The pieces are the binary digits of the width, from the highest.
+    return _pulled_in(column + WIDTH // (2 * PIECE) * (2 * PIECE), n, PIECE)
+
+
+@gluon.jit
 def _load(
     sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, GROUPS: gl.constexpr, WIDTH: gl.constexpr
 ) -> None:
     a, pieces = sources
     a_tiles, b_tiles, full, free = ring
-    tiles, m, n, steps = sizes
+    tiles, batches, m, n = sizes[:4]
     DEPTH: gl.constexpr = a_tiles.shape[-1]
     turn = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        batch, row, column = _corner(tile, sizes, GROUPS * GROUP_ROWS, WIDTH)
-        for step in range(steps):
+        part, row, column, share = _corner(tile, sizes, GROUPS * GROUP_ROWS, WIDTH)
+        batch = part % batches
+        for step in range(share[0], share[1]):
             place = hopper.wait_until_free(free, turn)
             landed = full.index(place)
             mbarrier.expect(landed, (GROUPS * GROUP_ROWS + WIDTH) * DEPTH * 2)
             for piece in gl.static_range(len(pieces)):
-                first = _pulled_in(column + piece * b_tiles[0].shape[2], n, b_tiles[piece].shape[2])
-                corner = [batch, first, step * DEPTH]
+                corner = [batch, _piece_start(column, n, WIDTH, b_tiles[piece].shape[2]), step * DEPTH]
                 hopper.load_tile(pieces[piece], corner, landed, b_tiles[piece].index(place))
             for group in gl.static_range(GROUPS):
                 corner = [batch, _pulled_in(row + group * GROUP_ROWS, m, GROUP_ROWS), step * DEPTH]
@@ -69,37 +82,45 @@ def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _left_of(sums: gl.tensor, held: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(held, gl.DotOperandLayout(0, sums.type.layout, 2), assert_trivial=True)
+
+
+@gluon.jit
 def _wait(sums: gl.tuple, RUNNING: gl.constexpr) -> gl.tuple:
     if len(sums) == 1:
         return (warpgroup_mma_wait(RUNNING, sums),)
-    else:
+    elif len(sums) == 2:
         first, second = warpgroup_mma_wait(RUNNING, sums)
         return first, second
+    else:
+        first, second, third = warpgroup_mma_wait(RUNNING, sums)
+        return first, second, third
 
 
 @gluon.jit
 def _store(
-    target: gl.tuple, corner: gl.tuple, sums: gl.tensor, GROUP: gl.constexpr, TURNED: gl.constexpr
+    target: gl.tuple,
+    corner: gl.tuple,
+    sums: gl.tensor,
+    GROUP: gl.constexpr,
+    TURNED: gl.constexpr,
+    VECTOR: gl.constexpr,
 ) -> None:
-    batch, row, column = corner
-    if len(target) == 4:  # a pointer, for rows that the copy engine cannot address
-        out, strides, m, n = target
-        rows = row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))[:, None]
-        columns = column + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))[None, :]
-        out += (
-            batch.to(gl.int64) * strides[0]
-            + rows.to(gl.int64) * strides[1]
-            + columns.to(gl.int64) * strides[2]
-        )
-        gl.store(out, sums.to(out.dtype.element_ty), (rows < m) & (columns < n))
-    elif sums.shape[1] > _WIDEST_STORE:
-        left, right = sums.reshape([GROUP_ROWS, 2, _WIDEST_STORE]).permute((0, 2, 1)).split()
-        _store(target, corner, left, GROUP, TURNED)
-        _store(target, (batch, row, column + _WIDEST_STORE), right, GROUP, TURNED)
-    elif TURNED:
-        hopper.store_tile(target[0], (batch, column, row), target[1].index(GROUP), sums.permute((1, 0)))
+    """Through the copy engine, or by threads that each store VECTOR elements at a time."""
+    part, row, column = corner
+    HALF: gl.constexpr = sums.shape[1] // 2
+    if sums.shape[1] > (_WIDEST_STORE // 2 if VECTOR else _WIDEST_STORE):
+        left, right = sums.reshape([GROUP_ROWS, 2, HALF]).permute((0, 2, 1)).split()
+        _store(target, corner, left, GROUP, TURNED, VECTOR)
+        _store(target, (part, row, column + HALF), right, GROUP, TURNED, VECTOR)
     else:
-        hopper.store_tile(target[0], corner, target[1].index(GROUP), sums)
+        if TURNED:
+            corner, sums = (part, column, row), sums.permute((1, 0))
+        if VECTOR:
+            hopper.store_rows(target, corner, sums, VECTOR)
+        else:
+            hopper.store_tile(target[0], corner, target[1].index(GROUP), sums)
 
 
 @gluon.jit
@@ -110,109 +131,154 @@ def _multiply(
     GROUPS: gl.constexpr,
     WIDTH: gl.constexpr,
     TURNED: gl.constexpr,
+    VECTOR: gl.constexpr,
+    HELD: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     a_tiles, b_tiles, full, free = ring
-    tiles, m, n, steps = sizes
+    tiles, m, n = sizes[0], sizes[2], sizes[3]
     turn = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        batch, row, column = _corner(tile, sizes, GROUPS * GROUP_ROWS, WIDTH)
+        part, row, column, share = _corner(tile, sizes, GROUPS * GROUP_ROWS, WIDTH)
         sums = [_zeros(each.shape[2]) for each in b_tiles]
-        for step in range(steps):
+        for step in range(share[0], share[1]):
             place = hopper.wait_until_full(full, turn)
             started: gl.tuple = ()
             a = hopper.as_matrix(a_tiles.index(place * GROUPS + GROUP))
+            if HELD:
+                held = a.load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
+                lefts = [_left_of(one, held) for one in sums]
+            else:
+                lefts = [a for one in sums]
             for piece in gl.static_range(len(sums)):
                 b = hopper.as_matrix(b_tiles[piece].index(place)).permute((1, 0))
-                started += (warpgroup_mma(a, b, sums[piece], is_async=True),)
-            sums = _wait(started, len(sums))  # for the step before, so that the tensor cores never run dry
-            hopper.release(free, turn - 1, step > 0)
+                started += (warpgroup_mma(lefts[piece], b, sums[piece], is_async=True),)
+            if HELD:
+                sums = _wait(started, 0)
+                hopper.release(free, turn)
+            else:
+                sums = _wait(started, len(sums))  # for the step before, or the tensor cores would run dry
+                hopper.release(free, turn - 1, step > share[0])
             turn += 1
-        sums = _wait(sums, 0)
-        hopper.release(free, turn - 1)
+        if not HELD:
+            sums = _wait(sums, 0)
+            hopper.release(free, turn - 1)
         row = _pulled_in(row + GROUP * GROUP_ROWS, m, GROUP_ROWS)
         for piece in gl.static_range(len(sums)):
-            first = _pulled_in(column + piece * b_tiles[0].shape[2], n, b_tiles[piece].shape[2])
-            _store(targets[piece], (batch, row, first), sums[piece], GROUP, TURNED)
+            first = _piece_start(column, n, WIDTH, b_tiles[piece].shape[2])
+            _store(targets[piece], (part, row, first), sums[piece], GROUP, TURNED, VECTOR)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "m", "n", "steps"])
+@gluon.jit(do_not_specialize=["tiles", "batches", "m", "n", "steps", "splits", "out_batch", "out_row"])
 def _hopper_product(
     out: gl.tensor,
-    out_strides: gl.tuple,
-    out_main: tma.tensor_descriptor,
-    out_rest: tma.tensor_descriptor,
+    out_batch: gl.tensor,
+    out_row: gl.tensor,
+    out_0: tma.tensor_descriptor,
+    out_1: tma.tensor_descriptor,
+    out_2: tma.tensor_descriptor,
     a: tma.tensor_descriptor,
-    b_main: tma.tensor_descriptor,
-    b_rest: tma.tensor_descriptor,
+    b_0: tma.tensor_descriptor,
+    b_1: tma.tensor_descriptor,
+    b_2: tma.tensor_descriptor,
     tiles: gl.tensor,
+    batches: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
     steps: gl.tensor,
+    splits: gl.tensor,
     GROUPS: gl.constexpr,
     WIDTH: gl.constexpr,
     TURNED: gl.constexpr,
+    VECTOR: gl.constexpr,
+    HELD: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    pieces, sizes = (b_main,) if b_rest is None else (b_main, b_rest), (tiles, m, n, steps)
-    if out_main is None:
-        targets = [(out, out_strides, m, n) for _ in pieces]
+    COUNT: gl.constexpr = 1 + (b_1 is not None) + (b_2 is not None)
+    pieces, sizes = (b_0, b_1, b_2)[:COUNT], (tiles, batches, m, n, steps, splits)
+    if VECTOR:
+        targets = [(out, out_batch, out_row, n if TURNED else m, m if TURNED else n) for _ in pieces]
     else:
-        outs = (out_main,) if b_rest is None else (out_main, out_rest)
-        targets = [(each, hopper.buffers(each, GROUPS)) for each in outs]
+        targets = [(each, hopper.buffers(each, GROUPS)) for each in (out_0, out_1, out_2)[:COUNT]]
     a_tiles, b_tiles = hopper.buffers(a, STAGES * GROUPS), [hopper.buffers(each, STAGES) for each in pieces]
     ring = (a_tiles, b_tiles, hopper.barriers(STAGES, 1), hopper.barriers(STAGES, GROUPS))
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, gl.constexpr(0))),
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
                 (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
             ],
             [1],
             [hopper.LOADER_REGISTERS],
         )
-    else:
+    elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, gl.constexpr(0))),
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, gl.constexpr(1))),
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
                 (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
             ],
             [4, 1],
             [hopper.GROUP_REGISTERS, hopper.LOADER_REGISTERS],
         )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
+                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(2))),
+                (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
+            ],
+            [4, 4, 1],
+            [_GROUP_OF_THREE, _GROUP_OF_THREE, _LOADER_OF_THREE],
+        )
 
 
 def multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile | None = None) -> None:
-    """out[i] = a[i] @ b[i].T, for tensors that `hopper.suits`."""
-    a, b, whole = hopper.aligned(a), hopper.aligned(b), slice(None)
-    cover = [(whole, whole, tile)] if tile else best_cover(*out.shape, a.size(2), processors(a.device))
-    for rows, columns, each in cover:
-        _launch(out[:, rows, columns], a[:, rows], b[:, columns], each)
+    """out[i] = a[i] @ b[i].T, for tensors that `hopper.suits`. Only a contiguous `out` can be split."""
+    a, b = hopper.aligned(a), hopper.aligned(b)
+    rows_of_out = out if out.stride(2) == 1 else out.new_empty(out.shape)
+    problem = *out.shape, a.size(2), processors(a.device), rows_of_out.is_contiguous()
+    if tile or len(cover := best_cover(*problem)) == 1:  # slicing takes the host a tenth of a call
+        _launch(rows_of_out, a, b, tile or cover[0][2])
+    else:
+        for rows, columns, each in cover:
+            _launch(rows_of_out[:, rows, columns], a[:, rows], b[:, columns], each)
+    if rows_of_out is not out:
+        out.copy_(rows_of_out)
+
+
+def _holds_a(tile: Tile) -> bool:
+    """Each piece reads A again, unless it is held in registers. A group must then wait for each step."""
+    return tile.width.bit_count() > (1 if tile.height > GROUP_ROWS.value else 2)
 
 
 def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> None:
-    programs, rows, (height, width, turned) = processors(a.device), GROUP_ROWS.value, tile
+    rows, (height, width, turned, splits) = GROUP_ROWS.value, tile
     a, b = (b, a) if turned else (a, b)
     (batch, m, k), n = a.shape, b.shape[1]
-    main = floor_power_of_2(width)
-    rest, stored = width - main, min(main, _WIDEST_STORE.value)
-    depth = 128 if height + width <= 160 and k > 64 else 64  # a small tile would wait at too many barriers
-    room = hopper.SHARED_BYTES - height * (stored + rest) * a.itemsize
-    stages = min(room // ((height + width) * depth * a.itemsize), _MOST_STAGES)
-    tiles = batch * triton.cdiv(m, height) * triton.cdiv(n, width)
-
-    def target(side: int) -> object:
-        return hopper.descriptor(out, *((side, rows) if turned else (rows, side))) if side else None
-
-    if hopper.is_aligned(out):
-        targets: tuple[object, ...] = None, None, target(stored), target(rest)
+    pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
+    stored, absent = [min(each, _WIDEST_STORE.value) for each in pieces], [None] * (3 - len(pieces))
+    parts = out.new_empty(splits * batch, *out.shape[1:], dtype=torch.float32) if splits > 1 else out
+    if splits == 1 and hopper.is_aligned(out):
+        sides = [(each, rows) if turned else (rows, each) for each in stored]
+        vector, targets = 0, [None, 0, 0, *(hopper.descriptor(out, *each) for each in sides), *absent]
     else:
-        targets = out, (out.mT if turned else out).stride(), None, None
-    _hopper_product[(min(tiles, programs),)](
+        offsets = parts.data_ptr() // parts.itemsize, parts.size(2), *parts.stride()[:2]
+        vector = math.gcd(16 // parts.itemsize, *offsets)
+        targets = [parts, *parts.stride()[:2], None, None, None]
+    depth = 128 if height + width <= 160 and k > 64 else 64  # a small tile would wait at too many barriers
+    buffered = min(width, _WIDEST_STORE.value // 2) if vector else sum(stored)
+    room = hopper.SHARED_BYTES - height * buffered * parts.itemsize
+    stages = min(room // ((height + width) * depth * a.itemsize), _MOST_STAGES)
+    tiles = splits * batch * triton.cdiv(m, height) * triton.cdiv(n, width)
+    _hopper_product[(min(tiles, processors(a.device)),)](
         *(*targets, hopper.descriptor(a, rows, depth)),
-        *(hopper.descriptor(b, each, depth) if each else None for each in (main, rest)),
-        *(tiles, m, n, triton.cdiv(k, depth), height // rows, width, turned, stages),
-        maxnreg=hopper.FIRST_REGISTERS,
+        *(*(hopper.descriptor(b, each, depth) for each in pieces), *absent),
+        *(tiles, batch, m, n, triton.cdiv(k, depth), splits),
+        *(height // rows, width, turned, vector, _holds_a(tile), stages),
+        maxnreg=_FIRST_OF_FOUR if height == 3 * rows else hopper.FIRST_REGISTERS,
     )
+    if splits > 1:
+        add_splits(out, parts, splits)

@@ -1,20 +1,34 @@
 """Fitting the tiles of Hopper's product to a problem.
 
-A partly filled last wave of tiles takes as long as a full one. So a model of the time chooses the tile, and
-whether a second launch with smaller tiles should do what the full waves leave.
+A partly filled last wave of tiles takes as long as a full one. So a model of the time chooses the tile,
+whether programs should share its sum, and whether a second launch should do what the full waves leave.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product, starmap
+from itertools import product
 from typing import NamedTuple
 
 from triton import cdiv
 
-HEIGHTS = (64, 128)
-WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 320)
-# What a second piece costs on an H200, as further columns. At 320 only three stages fit.
-_SECOND_PIECE = {192: 8, 320: 32}
-# In cycles: what a second launch costs, and the least first one that hides the host's work for it.
+# By height. The registers bound the widths, and a width has at most three binary digits set.
+WIDTHS = {
+    64: (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256),
+    128: (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256, 288, 320),
+    192: (64, 80, 96, 112, 128, 144, 160, 176, 192),
+}
+_MOST_SPLITS, _FEWEST_TERMS = 16, 256  # of a sum, and in each of its shares
+_LONG_SUM = 4096  # three groups gain on short sums only
+
+# The model counts an SM's cycles. These figures are fitted to choose well among an H100's times, and are not
+# the hardware's own.
+_SECOND_PIECE, _THIRD_PIECE = 13.0, 19.4  # as further columns
+_ONE_GROUP, _THREE_GROUPS, _THREE_STAGES, _TURNED = 1.0, 1.17, 1.04, 1.06  # factors
+_SM_BYTES, _MEMORY_BYTES = 37.1, 1460.0  # what one SM takes in, and what the memory gives, in a cycle
+_MISSING_ROW = 0.556  # as loaded rows
+_TILE, _STORE = 924.0, 0.333  # to begin a tile, and to store each of its elements
+_SPLIT, _SPLIT_STORE = 5300.0, 0.00319  # to add the shares up, and for each of their elements
+# What a second launch costs, and the least first one that hides the host's work for it.
 _LAUNCH, _LEAST_FIRST = 8_000, 100_000
 
 
@@ -22,44 +36,66 @@ class Tile(NamedTuple):
     height: int
     width: int
     turned: bool = False  # the height counts B's rows, and the width A's
+    splits: int = 1  # how many programs share its sum
 
 
 Part = tuple[slice, slice, Tile]  # some rows and columns of the result
 
 
 def has_tile(height: int, width: int) -> bool:
-    return height in HEIGHTS and width in WIDTHS
+    return width in WIDTHS.get(height, ())
 
 
-def _cycles(tile: Tile, batch: int, m: int, n: int, programs: int) -> float:
-    """For each step along K. An SM does 2,048 multiply-adds a cycle, and takes in 64 bytes."""
-    (height, width, turned), (down, across) = tile, (n, m) if tile.turned else (m, n)
-    waves = cdiv(batch * cdiv(down, height) * cdiv(across, width), programs)
-    missing = max(HEIGHTS[0] - down, 0) * height // HEIGHTS[0] + max(width - across, 0)
-    multiplying = height * (width + _SECOND_PIECE.get(width, 16) * (width.bit_count() - 1)) / 2048
-    loading = (height + width + 2 * missing) * 2 / 64
-    # The two overlap, but not wholly.
-    return waves * (multiplying**4 + loading**4) ** 0.25 * (1.02 if turned else 1)
+def _count(tile: Tile, batch: int, m: int, n: int) -> int:
+    down, across = (n, m) if tile.turned else (m, n)
+    return batch * cdiv(down, tile.height) * cdiv(across, tile.width) * tile.splits
 
 
-def _best(*problem: int) -> tuple[float, Tile]:
-    tiles = starmap(Tile, product(HEIGHTS, WIDTHS, (False, True)))
-    return min(((_cycles(tile, *problem), tile) for tile in tiles), key=lambda each: each[0])
+def _cycles(tile: Tile, batch: int, m: int, n: int, k: int, programs: int) -> float:
+    (height, width, turned, splits), (down, across) = tile, (n, m) if tile.turned else (m, n)
+    columns = width + (0, _SECOND_PIECE, _THIRD_PIECE)[width.bit_count() - 1]
+    slowness = {64: _ONE_GROUP, 192: _THREE_GROUPS}.get(height, _THREE_STAGES if width > 256 else 1)
+    missing = max(64 - down, 0) * height // 64 + max(width - across, 0)
+    multiplying = height * columns / 2048 * slowness  # an SM does 2,048 multiply-adds a cycle
+    loading = (height + width + _MISSING_ROW * missing) * 2 / _SM_BYTES
+    each = k / splits * _overlapped(multiplying, loading) + _TILE + _STORE * height * width
+    waves = cdiv(_count(tile, batch, m, n), programs)
+    whole = _overlapped(waves * each * (_TURNED if turned else 1), batch * (m + n) * k * 2 / _MEMORY_BYTES)
+    return whole + (_SPLIT + _SPLIT_STORE * splits * batch * m * n) * (splits > 1)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two kinds of work overlap, but not wholly."""
+    return (first**4 + second**4) ** 0.25
+
+
+def _tiles(batch: int, m: int, n: int, k: int, programs: int, may_split: bool) -> Iterator[Tile]:
+    for height in WIDTHS if k < _LONG_SUM else (64, 128):
+        for width, turned in product(WIDTHS[height], (False, True)):
+            yield (tile := Tile(height, width, turned))
+            splits = min(programs // _count(tile, batch, m, n), k // _FEWEST_TERMS, _MOST_SPLITS)
+            if may_split and splits > 1 and height <= 128 and width in (16, 32, 48, 64, 96, 128, 160, 256):
+                yield tile._replace(splits=splits)
+
+
+def _best(*problem: int, may_split: bool = False) -> tuple[float, Tile]:
+    batch, m, n, k, programs = problem
+    return min((_cycles(tile, *problem), tile) for tile in _tiles(batch, m, n, k, programs, may_split))
 
 
 @lru_cache(maxsize=1024)
-def best_cover(batch: int, m: int, n: int, k: int, programs: int) -> list[Part]:
-    (least, tile), whole = _best(batch, m, n, programs), slice(None)
+def best_cover(batch: int, m: int, n: int, k: int, programs: int, may_split: bool = True) -> list[Part]:
+    (least, tile), whole = _best(batch, m, n, k, programs, may_split=may_split), slice(None)
     cover = [(whole, whole, tile)]
-    for by_rows, side in product((False, True), (128, 256)):
+    for by_rows, side in product((False, True), (128, 256)) if least > _LEAST_FIRST else ():
         (kept, length), other_side = (n, m) if by_rows else (m, n), 128 * 256 // side
         in_a_line = batch * cdiv(kept, other_side)
         cut = in_a_line * cdiv(length, side) // programs * programs // in_a_line * side
         if not 0 < cut < length:
             continue
         sizes = [(each, kept) if by_rows else (kept, each) for each in (cut, length - cut)]
-        (first, first_tile), (rest, rest_tile) = (_best(batch, *each, programs) for each in sizes)
-        if first * k >= _LEAST_FIRST and (total := first + rest + _LAUNCH / k) < 0.98 * least:
+        (first, first_tile), (rest, rest_tile) = (_best(batch, *each, k, programs) for each in sizes)
+        if first >= _LEAST_FIRST and (total := first + rest + _LAUNCH) < 0.98 * least:
             least, parts = total, ((slice(cut), first_tile), (slice(cut, None), rest_tile))
             cover = [(part, whole, each) if by_rows else (whole, part, each) for part, each in parts]
     return cover

@@ -9,6 +9,8 @@ import triton.language as tl
 from kernelgrid.parts.dot import to_tf32
 from kernelgrid.parts.strided import is_wide, widened
 
+_LEAST_ROWS_TO_ROUND_AHEAD = 512
+
 
 @triton.jit
 def _aligned(size: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
@@ -41,6 +43,7 @@ def _tiled_product(
     BAND: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROUND: tl.constexpr,
     B_POLICY: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
@@ -64,7 +67,7 @@ def _tiled_product(
     for start in range(0, k, BLOCK_K * SPLITS):
         right = tl.load(b_tile, (column < n) & (depth[:, None] < k - start), 0.0, eviction_policy=B_POLICY)
         left = tl.load(a_tile, (row < m) & (depth[None, :] < k - start), 0.0)
-        if PRECISION == "tf32":
+        if ROUND:
             left, right = to_tf32(left), to_tf32(right)
         total = tl.dot(left, right, total, input_precision=PRECISION)
         a_tile, b_tile = a_tile + step * a_strides[2], b_tile + step * b_strides[2]
@@ -84,6 +87,23 @@ def _add_splits(
     tl.store(out + index, total.to(out.dtype.element_ty), index < size)
 
 
+@triton.jit
+def _round_to_tf32(out: tl.tensor, x: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, to_tf32(tl.load(x + index, index < size)), index < size)
+
+
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    out = x.new_empty(x.shape)
+    _round_to_tf32[(triton.cdiv(x.numel(), 1024),)](out, x.contiguous(), x.numel(), 1024)
+    return out
+
+
+def add_splits(out: torch.Tensor, parts: torch.Tensor, splits: int) -> None:
+    """A kernel of its own, because atomic additions would change the bits from call to call."""
+    _add_splits[(triton.cdiv(out.numel(), 512),)](out, parts, out.numel(), splits, 512)
+
+
 def multiply(
     out: torch.Tensor,
     a: torch.Tensor,
@@ -96,9 +116,7 @@ def multiply(
 ) -> None:
     """out[i] = a[i] @ b[i].T. `splits` programs share each tile of a single, contiguous result.
 
-    Tiles go down `band` rows before they go across, so that they find each other's operands in the L2. A
-    second kernel adds the splits' float32 sums, because atomic additions would change the bits from call to
-    call.
+    Tiles go down `band` rows before they go across, so that they find each other's operands in the L2.
     """
     (batch, m, k), n = a.shape, b.shape[1]
     if splits > 1 and (batch > 1 or not out.is_contiguous()):
@@ -114,13 +132,17 @@ def multiply(
     ):  # read often enough to be worth a copy
         a, b = (torch.nn.functional.pad(each, (0, -k % vector)).contiguous() for each in (a, b))
         aligned, k = True, a.size(2)
+    # Rounding in the loop takes each tile through the registers, which costs more than a pass of its own.
+    if ahead := precision == "tf32" and min(m, n) >= _LEAST_ROWS_TO_ROUND_AHEAD:
+        a, b = _rounded(a), _rounded(b)
     _tiled_product[(programs,)](
         *(parts, a, b, parts.stride(), a.stride(), b.stride(), m, n, k, *tile, splits, band),
         ALIGNMENT=vector if aligned else 1,
         PRECISION=precision,
+        ROUND=precision == "tf32" and not ahead,
         B_POLICY="evict_first" if m <= tile[0] else "",  # with one row of tiles, B is read once
         WIDE=is_wide(parts, a, b),
         **launch,
     )
     if splits > 1:
-        _add_splits[(triton.cdiv(out.numel(), 512),)](out, parts, out.numel(), splits, 512)
+        add_splits(out, parts, splits)
