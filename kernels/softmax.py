@@ -171,13 +171,14 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     (m, n), summaries = rows.shape, None
     padded, ragged = triton.next_power_of_2(n), n % VECTOR.value > 0
     shared = n > 4 * share and parts_of_a_row(rows, share, 1) > 1
-    parts = parts_of_a_row(rows, share, 4) if shared else 1
+    parts, few = parts_of_a_row(rows, share, 4) if shared else 1, m <= processors(x.device)
+    per_thread = per_thread or (8 if not shared and (few or (ragged and n < _SHORT_RAGGED)) else 16)
 
     def warps(elements: int) -> int:
         return warps_of(elements // per_thread, x.device)
 
     # Ragged rows are loaded element by element there, which only a few rows can afford.
-    if not shared and padded <= min(block, _SHORT_RAGGED if ragged and m > processors(x.device) else _SHORT):
+    if not shared and padded <= min(block, _SHORT_RAGGED if ragged and not few else _SHORT):
         together = min(max(128 * per_thread // padded, 1), triton.next_power_of_2(triton.cdiv(m, 256)))
         _softmax_short_rows[(triton.cdiv(m, together),)](
             out, x, upstream, m, n, together, padded, ragged, num_warps=warps(together * padded)
@@ -208,6 +209,9 @@ class _Softmax(torch.autograd.Function):
         return _one_pass(ctx.saved_tensors[0], upstream.contiguous(), *ctx.tuning), None
 
 
-def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 2048) -> Any:
-    """A program takes up to `block` elements, or `split` of a shared row, and a thread `per_thread`."""
+def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 0, split: int = 2048) -> Any:
+    """A program takes up to `block` elements, or `split` of a shared row, and a thread `per_thread`.
+
+    Without `per_thread`, threads take less where they would otherwise wait for one load after another.
+    """
     return _Softmax.apply(x, (block, per_thread, split))
