@@ -5,12 +5,12 @@ Under "<=" the first bound that the size does not exceed is taken, and None stan
 """
 
 MADE_FOR = {
-    'GPU': 'NVIDIA H200',
+    'GPU': 'NVIDIA H100 80GB HBM3',
     'Driver': '580.178.04',
     'torch': '2.11.0+cu130',
     'Triton': '3.6.0',
     'Python': '3.12.3',
-    'Measured': '2026-12-29',
+    'Measured': '2026-12-30',
 }
 
 MEASURED = {
@@ -83,8 +83,8 @@ FROM_AUTOTUNER = {
 
 TUNINGS = {
     'attention': [{}],
-    'cross_entropy': [{}],
-    'decode_attention': [{'block_n': 64, 'num_stages': 1, 'num_warps': 2}, {}],
+    'cross_entropy': [{'block': 4096, 'num_warps': 8}],
+    'decode_attention': [{}],
     'linear': [{}, {'design': 'persistent'}],
     'linear.tiled': [
         {'block_k': 128, 'block_m': 16, 'block_n': 64, 'num_stages': 4, 'num_warps': 4, 'splits': 4},
@@ -97,8 +97,8 @@ TUNINGS = {
 RULES = {
     'attention': 0,
     'cross_entropy': 0,
-    'decode_attention': ('B', '<=', {4: ('S', '<=', {65535: 0, None: 1}), None: 1}),
-    'linear': ('K', '<=', {7662: 0, None: ('M', '<=', {64: 0, None: 1})}),
+    'decode_attention': 0,
+    'linear': ('K', '<=', {7662: ('N', '<=', {20274: 0, 60641: 1, None: 0}), None: 0}),
     'linear.tiled': ('K', '<=', {7662: ('M', '<=', {128: 0, None: 1}), None: ('M', '<=', {16: 0, None: 1})}),
     'rms_norm': 0,
     'softmax': 0,
