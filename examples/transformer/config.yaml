@@ -1,6 +1,6 @@
 # The bundled operators at a transformer's sizes. From the repository's root:
 #   snakemake --cores all --directory examples/transformer all export
-# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H200's export.
+# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H100's export.
 # The tuning `none` leaves every choice to the kernel.
 
 baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile only calls unless it may autotune
@@ -49,12 +49,10 @@ experiments:
     table: cases/layers.csv
     dtypes: *half
     blocks: [none, {design: persistent}]
+    baselines: [eager, max_autotune, peers]   # this builds some twenty products for each case
   - <<: *layers
     blocks: [{design: streaming}, {design: pipelined}]
     where: M <= 256
-  - <<: *layers   # max_autotune builds some twenty products for each case, so it meets one layer
-    where: N == K
-    baselines: [eager, max_autotune]
 
   # One step of Llama-3-8B, from the tables that make_tables.py wrote. The plain product is there to compare.
   - &step

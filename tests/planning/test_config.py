@@ -270,3 +270,15 @@ experiments:
     cells = [each.cell for each in planned(text).plan.cells]
     both = ("eager", "max_autotune")
     assert [cell.timing.baselines for cell in cells] == [("eager",), both, both, ("max_autotune",), ()]
+
+
+def test_a_case_that_where_rules_out_gets_nothing_from_that_experiment(planned, study):
+    study.write("steps.csv", "name,N,calls\nsmall,4,7\nlarge,5,9\n")
+    text = """
+baselines: [eager]
+experiments:
+  - {kernel: add, dims: {N: [4, 5]}, dtypes: float16}
+  - {kernel: add, table: steps.csv, dtypes: float16, where: N > 4, baselines: max_autotune}
+"""
+    found = [(each.cell.timing.baselines, each.calls) for each in planned(text).plan.cells]
+    assert found == [(("eager",), None), (("eager", "max_autotune"), 9)]

@@ -133,7 +133,8 @@ def _expand(grids: list[Grid], limit: int) -> Iterator[tuple[Grid, Workload, lis
                         f"the grid has more than {limit:,} cells; "
                         "shorten an axis, narrow `where` or raise `max_cells`"
                     )
-                yield grid, workload, choices
+                if choices:
+                    yield grid, workload, choices
             if grid.narrowed and grid.narrowed.unseen:
                 from kernelgrid.tuning.dispatcher import UNSEEN  # only here, because it brings numpy
 
