@@ -83,7 +83,7 @@ def test_the_tile_fills_the_waves_of_132_processors(m, n, tile):
     assert [each for _, _, each in best_cover(1, m, n, 4096, 132)] == [tile]
 
 
-TWO_LAUNCHES = [(1, 1024, 14336, 4096), (1, 14331, 1000, 4096), (2, 300, 28661, 4100)]
+TWO_LAUNCHES = [(1, 1024, 11008, 4096), (1, 14331, 1000, 4096), (2, 300, 28661, 4100)]
 
 
 @pytest.mark.parametrize(("batch", "m", "n", "k"), TWO_LAUNCHES)
