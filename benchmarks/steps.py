@@ -89,10 +89,10 @@ def rates(scenario: Scenario, base_us: np.ndarray, seed: int = 0) -> tuple[float
 
 
 def make_history(saved: Path, runs: int, slowed: dict[str, int], seed: int = 0) -> None:
-    """Noisy copies of the H200's run, with each kernel of `slowed` 5% slower from that run on."""
+    """Noisy copies of the H100's run, with each kernel of `slowed` 5% slower from that run on."""
     rng = np.random.default_rng(seed)
     tables = {
-        name: read_table(_REFERENCE / f"h200/{name}.parquet") for name in ("measurements", "validation")
+        name: read_table(_REFERENCE / f"h100/{name}.parquet") for name in ("measurements", "validation")
     }
     for index in range(runs):
         folder = saved / f"run-{index}"

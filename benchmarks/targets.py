@@ -91,7 +91,8 @@ def products(best: pd.DataFrame) -> Iterator[Row]:
     error = (inexact["rel_error"] / inexact["eager_rel_error"]).max()
     yield "its float32 error", "at most 2× cuBLAS's", f"{error:.2f}×", error <= 2
     wide = dense["shape"].str.rpartition("x")[2].astype(int) >= 128
-    yield mean_and_worst("batch_matmul at widths from 128", 1.05, 0.9, dense.loc[wide, "speedup"])
+    if wide.any():
+        yield mean_and_worst("batch_matmul at widths from 128", 1.05, 0.9, dense.loc[wide, "speedup"])
     rest = dense[~headline & ~wide]
     ahead = rest["time_us"] <= rest["eager_us"]
     yield every_case("every other batch_matmul case", "not behind cuBLAS", rest, rest["eager_us"], ahead)
@@ -142,8 +143,8 @@ def pipeline(folder: Path) -> Iterator[Row]:
 def column(folder: Path) -> pd.Series:
     run = load_run(folder)
     best = best_cells(run)
-    transformer = best_cells(load_run(folder / "transformer"))
-    rows = [*elementwise(best), *products(best), *operators(transformer), *launches(run), *pipeline(folder)]
+    transformer = operators(best_cells(load_run(path))) if (path := folder / "transformer").exists() else ()
+    rows = [*elementwise(best), *products(best), *transformer, *launches(run), *pipeline(folder)]
     texts = {
         (work, target): reached if met else f"**missed:** {reached}" for work, target, reached, met in rows
     }
@@ -163,7 +164,7 @@ def main() -> None:
         "folders",
         type=Path,
         nargs="+",
-        help="for each GPU, the default grid's tables, grid.py's JSON files, and the tables of transformer/",
+        help="for each GPU, the default grid's tables, grid.py's JSON files, and any tables of transformer/",
     )
     try:
         print(table(parser.parse_args().folders))

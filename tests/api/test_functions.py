@@ -219,7 +219,7 @@ def test_a_table_with_times_shows_them():
 
 
 def test_load_takes_results_or_a_study(tmp_path):
-    shutil.copytree(ROOT / "results/reference/h200", tmp_path / "results")
+    shutil.copytree(ROOT / "results/reference/h100", tmp_path / "results")
     assert (
         len(kernelgrid.load(tmp_path).validation) == len(kernelgrid.load(tmp_path / "results").validation) > 0
     )

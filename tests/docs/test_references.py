@@ -55,7 +55,7 @@ def figures_of(run):
 
 
 def test_the_readmes_figures_are_the_reference_runs():
-    run = ROOT / "results/reference/h200"
+    run = ROOT / "results/reference/h100"
     own, fresh = figures_of(run) | figures_of(run / "transformer"), figures_of(run / "fresh")
     rows = [(name, *own[name], *fresh.get(name, "––")[:2]) for name in own]
     assert len(rows) == len(list((ROOT / "kernels").glob("*.py")))

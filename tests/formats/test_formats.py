@@ -47,7 +47,7 @@ def test_a_format_1_cell_keeps_its_identity_times_and_verdict():
     assert Cell.from_dict(json.loads(rows[0]["spec_json"])).key == rows[0]["cell"]
 
 
-@pytest.mark.parametrize("folder", [HERE / "v1/h100", HERE.parents[1] / "results/reference/h200"])
+@pytest.mark.parametrize("folder", [HERE / "v1/h100", *sorted(HERE.parents[1].glob("results/reference/*"))])
 def test_a_whole_run_opens(folder):
     run = load_run(folder)
     assert set(run.validation["status"]) == {"ok"}

@@ -143,7 +143,7 @@ def test_targets_named_together_all_run_in_order_though_a_cell_fails(study):
 
 def test_export_takes_the_stored_run_and_measures_nothing(study):
     study.write("kernels/double.py", DOUBLE + "# edited")
-    run = study.run("export", "--config", f"run={ROOT / 'results/reference/h200'}")
+    run = study.run("export", "--config", f"run={ROOT / 'results/reference/h100'}")
     assert run.ok and run.jobs == {"export": 1}, run.output
     assert "silu_and_mul" in (study.path / "results/tunings/best.csv").read_text()
 
