@@ -14,7 +14,7 @@ import triton.language as tl
 
 from kernelgrid.parts.attending import attend, fused_peers, grouped_sizes, softmax_scale, weighted_values
 from kernelgrid.parts.dot import fitted
-from kernelgrid.parts.target import processors
+from kernelgrid.parts.target import nvidia_arch, processors
 
 _MOST_SPLITS = 128  # the merge holds all of them in registers
 
@@ -98,9 +98,10 @@ def _merge_splits(
     tl.store(out + head * D + feature, merged.to(out.dtype.element_ty), feature < D)
 
 
-def _tuning_for(group: int, cache_bytes: int) -> tuple[int, int, int, int]:
+def _tuning_for(group: int, k: torch.Tensor) -> tuple[int, int, int, int]:
     """`block_n`, `num_warps`, `num_stages` and `per_processor`. A short call gains from fewer splits."""
-    return (64, 4, 3, 1) if cache_bytes <= 16 << 20 or group > 32 else (128, 4, 1, 2)
+    roomy = nvidia_arch(k.device) == 90  # other GPUs may lack the shared memory for three stages
+    return (64, 4, 3, 1) if roomy and (k.nbytes <= 8 << 20 or group > 32) else (128, 4, 1, 2)
 
 
 def kernel(
@@ -122,7 +123,7 @@ def kernel(
         raise ValueError(f"needs one query for each head, not {tokens}")
     if not k.numel():
         return torch.zeros_like(q)
-    given, usual = (block_n, num_warps, num_stages, per_processor), _tuning_for(group, 2 * k.nbytes)
+    given, usual = (block_n, num_warps, num_stages, per_processor), _tuning_for(group, k)
     block_n, num_warps, num_stages, per_processor = (
         mine or each for mine, each in zip(given, usual, strict=True)
     )

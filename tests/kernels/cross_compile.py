@@ -26,6 +26,8 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+# What a program may have. Triton finds out only when it loads one. sm_80 stands for sm_86 too.
+SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 
 def main(target):
@@ -39,8 +41,9 @@ def main(target):
     code, run = [], JITFunction.run
 
     def build_only(function, *args, warmup, **kwargs):
-        assembly = run(function, *args, warmup=True, **kwargs).asm
-        code.append(assembly.get("ptx") or assembly["amdgcn"])
+        built = run(function, *args, warmup=True, **kwargs)
+        assert built.metadata.shared <= SHARED_BYTES[target], f"{built.name} would not load on {target}"
+        code.append(built.asm.get("ptx") or built.asm["amdgcn"])
 
     JITFunction.run = build_only
     for line in sys.stdin:

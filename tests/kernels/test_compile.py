@@ -90,8 +90,17 @@ def test_the_operators_build_and_only_hopper_gets_the_copy_engine(build, target)
 
 def test_a_large_group_of_heads_gets_a_warp_for_every_sixteen(build):
     dims = OPERATORS["decode_attention"] | {"H": 56, "H_kv": 1}
-    cell = make_cell(bundled("decode_attention"), dims.values(), "bfloat16", dim_names=tuple(dims))
+    cell = make_cell(
+        bundled("decode_attention"), dims.values(), "bfloat16", {"num_warps": 1}, dim_names=tuple(dims)
+    )
     assert re.search(r"\.reqntid (\d+)", build("sm_90", [cell])[0])[1] == "128"
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_decoding_a_large_wide_group_fits_a_smaller_shared_memory(build, target):
+    dims = OPERATORS["decode_attention"] | {"H": 64, "H_kv": 1, "D": 256}
+    cell = make_cell(bundled("decode_attention"), dims.values(), "bfloat16", dim_names=tuple(dims))
+    assert "_decode_attention" in build(target, [cell])[0]
 
 
 def test_odd_sizes_keep_wide_stores(build):
