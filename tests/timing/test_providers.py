@@ -82,6 +82,31 @@ def test_host_times_say_if_a_profiler_could_not_be_detached(session, monkeypatch
     assert all(each["host_us"] > 0 for each in row["times"]) and "a profiler is attached" in row["notes"]
 
 
+def test_a_kernel_without_a_host_time_does_not_get_the_last_tunings(session, monkeypatch):
+    first, second = (make_cell(bundled("sigmoid"), (4, 8), "float16", {"block": each}) for each in (32, 16))
+    assert measured(measure_cell, session, first)["times"][0]["host_us"] > 0
+    monkeypatch.setattr("kernelgrid.runner.times.host_times_us", lambda *_: ({}, []))
+    kernel, eager, *_ = measured(measure_cell, session, second)["times"]
+    assert kernel["host_us"] is None and eager["host_us"] > 0
+
+
+def test_a_call_that_fails_after_its_warm_up_is_a_note_and_spares_the_others(session):
+    calls = {"steady": lambda: None, "flaky": [1].pop}
+    rows, notes = timing.time_calls(session.device, calls, [torch.ones(1)])
+    assert [row["provider"] for row in rows] == ["steady"]
+    assert notes == ["flaky was not timed: IndexError: pop from empty list"]
+
+
+def test_a_profiler_that_does_not_start_is_not_attached(session, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("no profiler")
+
+    monkeypatch.setattr(torch.autograd.profiler.profile, "__enter__", refuse)
+    with pytest.raises(tracing.TimerFailed):
+        tracing.through_torch(session.device, lambda: None)
+    assert tracing.detach(session.device)
+
+
 def test_a_broken_peer_is_a_note_and_not_the_kernels_failure(session, tmp_path):
     source = """
     import torch

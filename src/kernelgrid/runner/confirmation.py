@@ -29,14 +29,14 @@ def confirmed(processes: Processes, cell: Cell) -> tuple[Row, str]:
         return alone.row, alone.log
     if _BEFORE_THE_KERNEL.issuperset(first.stages):
         note = f"measured in a new process, because {_named(earlier)} spoilt the last: {first.row['reason']}"
-        return with_remark(alone.row, "notes", note), first.log + alone.log
+        return _with_remark(alone.row, "notes", note), first.log + alone.log
     # A kernel that remembers mostly does so from its latest call or from its first.
     for suspects in [earlier[-1:], earlier[:1], earlier] if earlier[1:] else [earlier]:
         if _fails(processes, cell, again := replay(processes, suspects, cell)):
             remark = f"it depends on an earlier cell: it passes alone, and fails after {_named(suspects)}"
-            return with_remark(again.row, "reason", remark) | _after(suspects), again.log
+            return _with_remark(again.row, "reason", remark) | _after(suspects), again.log
     remark = "it did not recur in a new process, alone or after the same cells, so suspect a race"
-    return with_remark(first.row, "reason", remark) | _after(earlier), first.log
+    return _with_remark(first.row, "reason", remark) | _after(earlier), first.log
 
 
 def replay(processes: Processes, earlier: list[Cell], cell: Cell) -> Answer:
@@ -53,7 +53,7 @@ def verdict_of(plan: Plan, cell: Cell, answer: Answer) -> tuple[str, str]:
     return judge(cell.columns() | answer.row, plan.tolerances)
 
 
-def with_remark(row: Row, column: str, remark: str) -> Row:
+def _with_remark(row: Row, column: str, remark: str) -> Row:
     return row | {column: "; ".join(filter(None, [row.get(column), remark]))}
 
 

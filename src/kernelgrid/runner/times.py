@@ -80,6 +80,7 @@ def _time(
     optional = others.calls | floor
     # The baselines do not depend on the tuning, so theirs are taken once per case.
     untimed = {name: call for name, call in optional.items() if name not in session.host_us}
+    session.host_us.pop("kernel", None)
     host_us, host_notes = host_times_us(device, {"kernel": kernel} | untimed, restore, untimed)
     session.host_us |= host_us
 

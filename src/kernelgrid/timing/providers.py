@@ -59,7 +59,7 @@ def time_calls(
     if not device.timers:
         return [row for _, row in working.values()], notes
     calls = {name: call for name, (call, _) in working.items()}
-    host_us, host_notes = host_times_us(device, calls, restore)
+    host_us, host_notes = host_times_us(device, calls, restore, optional=calls)
     setting = Setting(device, timing or Timing(), [span_of(each) for each in tensors_in(inputs)], restore)
     try:
         rows, more = time_providers(setting, calls, optional=calls)

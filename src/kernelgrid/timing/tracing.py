@@ -37,12 +37,12 @@ def detach(device: Device) -> bool:
 
 def through_torch(device: Device, work: Callable[[], None]) -> list[Activity]:
     global profiled
-    profiled = True
     profiler: Any = torch.autograd.profiler.profile(use_device=device.type, use_cpu=False, use_kineto=True)
     try:
         profiler.__enter__()
     except (RuntimeError, AssertionError) as error:
         raise TimerFailed(f"the profiler does not start: {error}") from error
+    profiled = True
     try:
         work()
     finally:
