@@ -212,6 +212,33 @@ def test_self_test_notices_a_fault(monkeypatch):
     assert "complex64" in interpreter.unusable("complex64")
 
 
+@triton.jit
+def fill(out, size: tl.constexpr):
+    tl.store(out + tl.arange(0, 2), tl.full([size], 1, tl.float32))
+
+
+@pytest.mark.parametrize(
+    ("size", "said"), [(2.0, "must have type"), (3, "power of 2"), (4, "ncompatible|broadcast")]
+)
+def test_a_remembered_type_excuses_no_bad_shape(size, said):
+    fill[(1,)](torch.empty(2), 2)
+    for _ in range(2):
+        with pytest.raises(triton.TritonError, match=said):
+            fill[(1,)](torch.empty(2), size)
+
+
+def test_types_are_remembered_only_during_a_launch():
+    def shares_shapes():
+        return tl.block_type(tl.int8, [2]).shape is tl.block_type(tl.int8, [2]).shape
+
+    @triton.jit
+    def ask(out, question: tl.constexpr):
+        tl.store(out, question())
+
+    ask[(1,)](out := torch.zeros(1, dtype=torch.bool), shares_shapes)
+    assert out.item() and not shares_shapes()
+
+
 def test_works_where_the_interpreter_is_off():
     code = "from kernelgrid.compat.interpreter import unusable; print(repr(unusable('bfloat16')))"
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

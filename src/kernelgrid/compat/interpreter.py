@@ -21,7 +21,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from kernelgrid.compat import interpreter_hooks as hooks
-from kernelgrid.compat import interpreter_language, interpreter_mode
+from kernelgrid.compat import interpreter_language, interpreter_mode, interpreter_types
 from kernelgrid.compat.private import require
 
 _HELD_AS_BITS = {
@@ -205,6 +205,7 @@ def _argument(original: Callable[..., Any], value: Any) -> Any:
 
 def _patch_language(original: Callable[..., Any], language: Any, scope: Any) -> None:
     original(language, scope)
+    interpreter_types.remember(scope)
     to_ir = language.dtype.to_ir  # lacks AMD's fp8 types
     scope.set_attr(language.dtype, "to_ir", lambda self, b: self if self.is_fp8() else to_ir(self, b))
     # A loop bound is an array of one element, which numpy 2.4 no longer converts with int().
