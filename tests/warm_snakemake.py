@@ -13,9 +13,13 @@ import socket
 import subprocess
 import sys
 import time
+from functools import cache
 from importlib import import_module
 
+from forks import run_and_leave
+
 _MESSAGE_BYTES = 1 << 20
+_IMPORTED_LATER = ("smart_open", "pydantic.main", "pydantic.fields", "pydantic.type_adapter")
 
 
 class WarmSnakemake:
@@ -24,7 +28,7 @@ class WarmSnakemake:
     def __init__(self, environment):
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            command = [sys.executable, "-P", __file__, str(theirs.fileno())]
+            command = [sys.executable, __file__, str(theirs.fileno())]
             self._process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
@@ -60,6 +64,13 @@ class WarmSnakemake:
         return int(answer)
 
 
+@cache
+def import_what_each_run_would():
+    import_module("snakemake.cli").get_argument_parser()  # which imports the plugins
+    for name in _IMPORTED_LATER:
+        import_module(name)
+
+
 def _fork_for_each_request(channel):
     """Returns in each fork, with its request."""
     with channel:
@@ -77,8 +88,9 @@ def _fork_for_each_request(channel):
 
 
 def _main(descriptor):
+    del sys.path[0]
     gc.disable()
-    import_module("snakemake.cli").get_argument_parser()  # which imports the plugins
+    import_what_each_run_would()
     gc.freeze()
     gc.enable()
     words, folder, environment, output = _fork_for_each_request(socket.socket(fileno=int(descriptor)))
@@ -90,7 +102,7 @@ def _main(descriptor):
     os.environ.update(environment)
     sys.argv[1:] = words
     sys.path.insert(0, folder)
-    runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
+    run_and_leave(lambda: runpy.run_module("snakemake", run_name="__main__", alter_sys=True))
 
 
 if __name__ == "__main__":

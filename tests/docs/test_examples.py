@@ -28,6 +28,7 @@ from kernelgrid.planning.study import plan_unsaved
 from kernelgrid.tuning.dispatcher import fit_dispatcher
 from kernelgrid.tuning.dispatcher_file import Shipped, dispatcher_source, read_dispatchers
 from studies import ROOT, Study, experiment
+from warm_snakemake import import_what_each_run_would
 
 # An example that holds one of these texts is not run, for the reason given.
 NOT_RUN = {
@@ -114,6 +115,7 @@ def command(line, really):
             assert done.returncode == 0, done.stdout + done.stderr
             return done.stdout + done.stderr
         case ["snakemake", *words]:
+            import_what_each_run_would()
             assert succeeds_in_a_fork(dry_run, words)
         case ["kernelgrid", *words] | ["python", "-m", "kernelgrid", *words]:
             ran = run_command(Path.cwd(), *words, *["--help"] * (len(words) < 2))
