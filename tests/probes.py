@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from cells import make_cell
 from kernelgrid.planning.environment import installed_software
 from kernelgrid.spec import Environment
-from studies import experiment, make_study
+from studies import experiment, make_study, with_warm_scripts
 
 PROBE = """
 import json, os, time
@@ -100,10 +100,9 @@ class Started(subprocess.Popen):
         self.study, self.log = study, study.path / "terminal"
         # Under a script's `&` the tests inherit an ignored Ctrl-C, and would hand it on.
         command = ["env", "--default-signal=INT", *command]
+        env = with_warm_scripts(os.environ | env)
         with self.log.open("w") as file:
-            super().__init__(
-                command, cwd=study.path, env=os.environ | env, stdout=file, stderr=file, process_group=0
-            )
+            super().__init__(command, cwd=study.path, env=env, stdout=file, stderr=file, process_group=0)
 
     @property
     def output(self):

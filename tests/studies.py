@@ -19,6 +19,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import yaml
 
+from warm_scripts import WarmScripts
 from warm_snakemake import WarmSnakemake
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -88,6 +89,21 @@ def _warm_snakemakes():
     return cycle(WarmSnakemake(_USUAL_ENVIRONMENT) for _ in range(2))
 
 
+@cache
+def _warm_scripts():
+    """Two take turns here too, for a table or a figure that depended on the hash seed."""
+    return cycle(WarmScripts(_USUAL_ENVIRONMENT) for _ in range(2))
+
+
+def _may_fork(environment):
+    return _read_at_start(environment) == _read_at_start(_USUAL_ENVIRONMENT)
+
+
+def with_warm_scripts(environment):
+    """The environment for one run of Snakemake."""
+    return next(_warm_scripts()).added_to(environment) if _may_fork(environment) else environment
+
+
 @dataclass(frozen=True)
 class Study:
     path: Path
@@ -114,8 +130,10 @@ class Study:
     def run(self, *arguments, cores=1, env=None, timeout_s=600, full_disk=False):
         """With `full_disk`, no file can grow beyond what Snakemake needs to read the rules."""
         command, environment = self.command(*arguments, cores=cores), os.environ | (env or {})
-        if not full_disk and _read_at_start(environment) == _read_at_start(_USUAL_ENVIRONMENT):
+        if not full_disk and _may_fork(environment):
             words = command[command.index("snakemake") + 1 :]
+            if "--dry-run" not in words:  # or two real runs with a dry one between them would share a seed
+                environment = with_warm_scripts(environment)
             return Run(*next(_warm_snakemakes()).run(words, self.path, environment, timeout_s))
         done = subprocess.run(
             ["prlimit", "--fsize=32768", "env", "PYTHONDONTWRITEBYTECODE=1"] * full_disk + command,
