@@ -5,6 +5,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test test-quick test-cluster lint
 
+# Each process that imports numpy would start threads that spin, and the tests start hundreds.
+test test-quick: export OPENBLAS_NUM_THREADS := 1
+
 run: .venv/installed
 	$(BIN)/snakemake --cores $(CORES) all
 

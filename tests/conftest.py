@@ -8,6 +8,7 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads this when it is imported and when a kernel is defined.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 torch.set_num_threads(1)  # as in a measuring process; the tests themselves run side by side
+gc.set_threshold(100_000)  # most of what the tests make stays, or is freed by its count
 
 # Folders of short files. They come last, so that neither process is left alone with a long one.
 LAST = ("planning", "timing", "tuning", "formats", "analysis")
