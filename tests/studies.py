@@ -101,7 +101,10 @@ def _may_fork(environment):
 
 def with_warm_scripts(environment):
     """The environment for one run of Snakemake."""
-    return next(_warm_scripts()).added_to(environment) if _may_fork(environment) else environment
+    with_library = _USUAL_ENVIRONMENT | {"PYTHONPATH": str(ROOT / "src")}  # the scripts add it themselves
+    if _may_fork(environment) or _read_at_start(environment) == _read_at_start(with_library):
+        return next(_warm_scripts()).added_to(environment)
+    return environment
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,12 @@ class Study:
     def run(self, *arguments, cores=1, env=None, timeout_s=600, full_disk=False):
         """With `full_disk`, no file can grow beyond what Snakemake needs to read the rules."""
         command, environment = self.command(*arguments, cores=cores), os.environ | (env or {})
-        if not full_disk and _may_fork(environment):
+        forks = not full_disk and _may_fork(environment)
+        # A dry run takes no turn, or the real runs before and after it would share a seed.
+        if not full_disk and "--dry-run" not in arguments:
+            environment = with_warm_scripts(environment)
+        if forks:
             words = command[command.index("snakemake") + 1 :]
-            if "--dry-run" not in words:  # or two real runs with a dry one between them would share a seed
-                environment = with_warm_scripts(environment)
             return Run(*next(_warm_snakemakes()).run(words, self.path, environment, timeout_s))
         done = subprocess.run(
             ["prlimit", "--fsize=32768", "env", "PYTHONDONTWRITEBYTECODE=1"] * full_disk + command,
