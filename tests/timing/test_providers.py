@@ -1,6 +1,7 @@
 """The steps of a timed cell, on a stand-in for the GPU whose timer counts calls."""
 
 from dataclasses import dataclass
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -98,10 +99,8 @@ def test_a_call_that_fails_after_its_warm_up_is_a_note_and_spares_the_others(ses
 
 
 def test_a_profiler_that_does_not_start_is_not_attached(session, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("no profiler")
-
-    monkeypatch.setattr(torch.autograd.profiler.profile, "__enter__", refuse)
+    profiler = MagicMock(**{"__enter__.side_effect": RuntimeError("no profiler")})
+    monkeypatch.setattr(torch.autograd.profiler, "profile", lambda **_: profiler)
     with pytest.raises(tracing.TimerFailed):
         tracing.through_torch(session.device, lambda: None)
     assert tracing.detach(session.device)
