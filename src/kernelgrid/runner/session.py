@@ -33,7 +33,7 @@ class Session:
     case_key: str = ""
     trials: list[Trial] = field(default_factory=list)
     loaded: bool = False  # whether this case's baselines are
-    host_us: dict[str, float] = field(default_factory=dict)
+    host_us: dict[str, float] = field(default_factory=dict)  # of the baselines and the copies
 
     def turn_to(self, cell: Cell) -> None:
         """The cells of one case share their inputs and truth; only the latest case is kept."""

@@ -80,9 +80,9 @@ def _time(
     optional = others.calls | floor
     # The baselines do not depend on the tuning, so theirs are taken once per case.
     untimed = {name: call for name, call in optional.items() if name not in session.host_us}
-    session.host_us.pop("kernel", None)
     host_us, host_notes = host_times_us(device, {"kernel": kernel} | untimed, restore, untimed)
-    session.host_us |= host_us
+    session.host_us |= {name: us for name, us in host_us.items() if name in untimed}
+    host_us |= session.host_us
 
     spans, given_bytes = [span_of(each.body) for each in bench.buffers.values()], 0
     if operator.takes_out:
@@ -100,9 +100,7 @@ def _time(
 
     optional = others.calls | floor  # tuning may have lost one
     rows, more = time_providers(setting, {"kernel": kernel} | optional, optional, single_only=floor)
-    rows = [
-        row | {"host_us": session.host_us.get(row["provider"])} for row in copies.with_the_faster_copy(rows)
-    ]
+    rows = [row | {"host_us": host_us.get(row["provider"])} for row in copies.with_the_faster_copy(rows)]
     for row in rows:
         if row["provider"] == "kernel" and row["peak_bytes"] is not None:
             row["peak_bytes"] += given_bytes  # the others allocate their results
