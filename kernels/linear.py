@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from kernelgrid.parts import hopper, hopper_product, tiled_product
+from kernelgrid.parts import hopper, hopper_product, streamed_product, tiled_product
 from kernelgrid.parts.dot import fitted, floor_power_of_2
 from kernelgrid.parts.target import processors
 
@@ -84,9 +84,16 @@ def _pipelined(x: torch.Tensor, w: torch.Tensor) -> Any:
 
 
 def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
-    """The weight passes through registers. Only such loads can tell the L2 to drop it first."""
-    depth = 512 if x.size(1) < 8192 else 256
-    return _split(x, w, (fitted(64, len(x)), 64, depth // x.itemsize), 4 if depth == 256 else 3, num_stages=1)
+    """The weight passes through registers. This takes one row, and on Hopper a few. More are pipelined."""
+    out, few = _result(x, w), hopper.suits(x, w) and len(x) <= streamed_product.MOST_ROWS
+    short = x.size(1) < 4096 <= len(w)  # too little work for a program each
+    if len(x) == 1 and not (few and short):
+        streamed_product.one_row(out, x.contiguous(), w.contiguous())
+    elif few:
+        streamed_product.few_rows(out, x.contiguous(), w.contiguous())
+    else:
+        return _pipelined(x, w)
+    return out
 
 
 def _persistent(x: torch.Tensor, w: torch.Tensor) -> Any:
@@ -101,15 +108,16 @@ def _persistent(x: torch.Tensor, w: torch.Tensor) -> Any:
 _DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": _persistent}
 
 
-def _design_for(m: int, n: int, k: int) -> str:
-    """Where each was ahead on an H100."""
-    if m > 16 or (n <= 2048 and k > 4096):
+def _design_for(x: torch.Tensor, w: torch.Tensor) -> str:
+    """Streaming does not split a sum, so it needs many rows of the weight, and those aligned."""
+    if len(x) > streamed_product.MOST_ROWS or len(w) < 1024 or w.size(-1) % 16 or not w.is_contiguous():
         return "persistent"
-    return "streaming" if n * k >= 1 << 24 and (n <= 12288 or k < 4096) else "pipelined"
+    # On a huge weight, its last wave of programs loses more than its loads gain.
+    return "pipelined" if len(x) > 1 and w.numel() > 1 << 27 else "streaming"
 
 
 def kernel(x: torch.Tensor, w: torch.Tensor, *, design: str = "") -> Any:
     """`design` is pipelined, streaming or persistent. Without it the sizes decide."""
     if design and design not in _DESIGNS:
         raise ValueError(f"the designs are {', '.join(_DESIGNS)}, not {design!r}")
-    return _DESIGNS[design or _design_for(len(x), *w.shape)](x, w)
+    return _DESIGNS[design or _design_for(x, w)](x, w)

@@ -80,12 +80,19 @@ def test_every_kernel_builds_with_wide_accesses(build, target, marker, tensor_co
 def test_the_operators_build_and_only_hopper_gets_the_copy_engine(build, target):
     cells = [
         make_cell(bundled(name), dims.values(), "bfloat16", dim_names=tuple(dims))
-        for name, dims in (OPERATORS | {"batch_matmul": {"B": 2, "M": 256, "K": 136}}).items()
+        for name, dims in (OPERATORS | {"batch_matmul": {"B": 2, "M": 256, "K": 392}}).items()
     ]
     for cell, code in zip(cells, build(target, cells), strict=True):
         in_gluon = target == "sm_90" and cell.case.kernel in ("linear", "attention", "batch_matmul")
         assert ("cp.async.bulk.tensor" in code) == in_gluon, cell.name
         assert in_gluon or re.search(r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4", code), cell.name
+
+
+def test_a_few_rows_stream_the_weight_from_memory_to_the_tensor_cores(build):
+    cell = make_cell(bundled("linear"), (8, 1024, 256), "bfloat16", dim_names=("M", "N", "K"))
+    code = build("sm_90", [cell])[0]
+    assert re.search(r"ld\.global\S*evict_first\S*\.v4", code) and "mma.sync" in code
+    assert "ldmatrix" not in code
 
 
 def test_a_large_group_of_heads_gets_a_warp_for_every_sixteen(build):

@@ -5,7 +5,7 @@ import torch
 
 from cells import bundled
 from kernelgrid.contract import kernel_file
-from kernelgrid.parts import hopper_product
+from kernelgrid.parts import hopper_product, streamed_product
 from kernelgrid.parts.hopper_tiles import WIDTHS, Tile, best_cover
 
 on_hopper = pytest.mark.skipif(
@@ -53,6 +53,18 @@ def test_a_result_that_the_copy_engine_cannot_address(n, transposed):
     out = a.new_full((3, n, 130), torch.inf).mT if transposed else a.new_full((3, 130, n), torch.inf)
     hopper_product.multiply(out, a, b)
     assert torch.equal(out.float(), a.float() @ b.float().mT)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("n", [5, 4099, 8197, 9001])  # one for each tuning
+@pytest.mark.parametrize(("m", "k"), [(3, 77), (16, 2064)])
+def test_few_rows_are_exact_on_integers_and_stay_inside(m, n, k):
+    x, w = (torch.randint(-1, 2, (rows, k), device="cuda").half() for rows in (m, n))
+    memory = x.new_full((m + 2, n), torch.inf)
+    streamed_product.few_rows(out := memory[1:-1], x, w)
+    assert torch.equal(out.float(), x.float() @ w.float().T)
+    assert memory[0].isinf().all() and memory[-1].isinf().all()
 
 
 def test_few_tiles_share_a_long_sum_if_the_result_is_contiguous():

@@ -19,9 +19,11 @@ from kernelgrid.parts.target import processors
 from kernelgrid.parts.tiled_product import add_splits
 
 _WIDEST_STORE = gl.constexpr(128)  # a wider buffer would take the room of a stage
-_MOST_STAGES = 8
+_ENOUGH_STAGES, _MOST_STAGES = 5, 8
 # Registers where three groups multiply: with the loader's, four share the 512.
 _FIRST_OF_FOUR, _GROUP_OF_THREE, _LOADER_OF_THREE = 128, gl.constexpr(160), gl.constexpr(32)
+# If the loader hands its registers on, the assembler lets no product run while a half of A is loaded.
+_EVEN = gl.constexpr(hopper.FIRST_REGISTERS)
 _BAND = gl.constexpr(16)  # tiles go down this many rows before they go across, to share operands in the L2
 
 
@@ -99,6 +101,20 @@ def _wait(sums: gl.tuple, RUNNING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _add(sums: gl.tuple, a: gl.shared_memory_descriptor, pieces: gl.tuple, HELD: gl.constexpr) -> gl.tuple:
+    """Where it can, this waits only for earlier products, or the tensor cores would run dry."""
+    if HELD is not None:
+        held = a.load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
+        lefts = [_left_of(one, held) for one in sums]
+    else:
+        lefts = [a for one in sums]
+    started: gl.tuple = ()
+    for piece in gl.static_range(len(sums)):
+        started += (warpgroup_mma(lefts[piece], pieces[piece].permute((1, 0)), sums[piece], is_async=True),)
+    return _wait(started, 0 if HELD == "whole" else len(sums))
+
+
+@gluon.jit
 def _store(
     target: gl.tuple,
     corner: gl.tuple,
@@ -143,24 +159,21 @@ def _multiply(
         sums = [_zeros(each.shape[2]) for each in b_tiles]
         for step in range(share[0], share[1]):
             place = hopper.wait_until_full(full, turn)
-            started: gl.tuple = ()
             a = hopper.as_matrix(a_tiles.index(place * GROUPS + GROUP))
-            if HELD:
-                held = a.load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
-                lefts = [_left_of(one, held) for one in sums]
-            else:
-                lefts = [a for one in sums]
-            for piece in gl.static_range(len(sums)):
-                b = hopper.as_matrix(b_tiles[piece].index(place)).permute((1, 0))
-                started += (warpgroup_mma(lefts[piece], b, sums[piece], is_async=True),)
-            if HELD:
-                sums = _wait(started, 0)
+            pieces = [hopper.as_matrix(b.index(place)) for b in b_tiles]
+            if HELD == "halves":
+                HALF: gl.constexpr = a.shape[1] // 2
+                sums = _add(sums, a.slice(0, HALF, 1), [b.slice(0, HALF, 1) for b in pieces], HELD)
+                hopper.release(free, turn - 1, step > share[0])
+                sums = _add(sums, a.slice(HALF, HALF, 1), [b.slice(HALF, HALF, 1) for b in pieces], HELD)
+            elif HELD == "whole":
+                sums = _add(sums, a, pieces, HELD)
                 hopper.release(free, turn)
             else:
-                sums = _wait(started, len(sums))  # for the step before, or the tensor cores would run dry
+                sums = _add(sums, a, pieces, HELD)
                 hopper.release(free, turn - 1, step > share[0])
             turn += 1
-        if not HELD:
+        if HELD != "whole":
             sums = _wait(sums, 0)
             hopper.release(free, turn - 1)
         row = _pulled_in(row + GROUP * GROUP_ROWS, m, GROUP_ROWS)
@@ -220,7 +233,7 @@ def _hopper_product(
                 (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
             ],
             [4, 1],
-            [hopper.GROUP_REGISTERS, hopper.LOADER_REGISTERS],
+            [_EVEN, _EVEN] if HELD == "halves" else [hopper.GROUP_REGISTERS, hopper.LOADER_REGISTERS],
         )
     else:
         gl.warp_specialize(
@@ -249,9 +262,17 @@ def multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile | N
         out.copy_(rows_of_out)
 
 
-def _holds_a(tile: Tile) -> bool:
-    """Each piece reads A again, unless it is held in registers. A group must then wait for each step."""
-    return tile.width.bit_count() > (1 if tile.height > GROUP_ROWS.value else 2)
+def _held(tile: Tile) -> str | None:
+    """How much of a step's A passes through registers, so that each piece need not read it again.
+
+    Shared memory's bandwidth limits tiles of several pieces. Halves let one product run while the next is
+    loaded, which wider tiles lack the registers for. Elsewhere holding gains nothing.
+    """
+    if tile.width.bit_count() == 1 or tile.height == 64:
+        return None
+    if tile.height == 192:
+        return "whole"
+    return None if tile.width in (48, 80, 96, 192) else "halves" if tile.width <= 160 else "whole"
 
 
 def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> None:
@@ -261,23 +282,27 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> 
     pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
     stored, absent = [min(each, _WIDEST_STORE.value) for each in pieces], [None] * (3 - len(pieces))
     parts = out.new_empty(splits * batch, *out.shape[1:], dtype=torch.float32) if splits > 1 else out
-    if splits == 1 and hopper.is_aligned(out):
+    depth = 128 if height + width <= 160 and k > 64 else 64  # a small tile would wait at too many barriers
+
+    def stages_beside(buffered: int) -> int:
+        room = hopper.SHARED_BYTES - height * buffered * parts.itemsize
+        return min(room // ((height + width) * depth * a.itemsize), _MOST_STAGES)
+
+    # Threads store as fast as the copy engine where the sum is long, and need less of a buffer.
+    stages, by_threads = stages_beside(sum(stored)), stages_beside(min(width, _WIDEST_STORE.value // 2))
+    if splits == 1 and hopper.is_aligned(out) and stages >= min(by_threads, _ENOUGH_STAGES):
         sides = [(each, rows) if turned else (rows, each) for each in stored]
         vector, targets = 0, [None, 0, 0, *(hopper.descriptor(out, *each) for each in sides), *absent]
     else:
         offsets = parts.data_ptr() // parts.itemsize, parts.size(2), *parts.stride()[:2]
         vector = math.gcd(16 // parts.itemsize, *offsets)
-        targets = [parts, *parts.stride()[:2], None, None, None]
-    depth = 128 if height + width <= 160 and k > 64 else 64  # a small tile would wait at too many barriers
-    buffered = min(width, _WIDEST_STORE.value // 2) if vector else sum(stored)
-    room = hopper.SHARED_BYTES - height * buffered * parts.itemsize
-    stages = min(room // ((height + width) * depth * a.itemsize), _MOST_STAGES)
+        stages, targets = by_threads, [parts, *parts.stride()[:2], None, None, None]
     tiles = splits * batch * triton.cdiv(m, height) * triton.cdiv(n, width)
     _hopper_product[(min(tiles, processors(a.device)),)](
         *(*targets, hopper.descriptor(a, rows, depth)),
         *(*(hopper.descriptor(b, each, depth) for each in pieces), *absent),
         *(tiles, batch, m, n, triton.cdiv(k, depth), splits),
-        *(height // rows, width, turned, vector, _holds_a(tile), stages),
+        *(height // rows, width, turned, vector, _held(tile), stages),
         maxnreg=_FIRST_OF_FOUR if height == 3 * rows else hopper.FIRST_REGISTERS,
     )
     if splits > 1:

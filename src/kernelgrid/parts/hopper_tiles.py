@@ -23,7 +23,7 @@ _LONG_SUM = 4096  # three groups gain on short sums only
 # The model counts an SM's cycles. These figures are fitted to choose well among an H100's times, and are not
 # the hardware's own.
 _SECOND_PIECE, _THIRD_PIECE = 13.0, 19.4  # as further columns
-_ONE_GROUP, _THREE_GROUPS, _THREE_STAGES, _TURNED = 1.0, 1.17, 1.04, 1.06  # factors
+_THREE_GROUPS, _THREE_STAGES, _TURNED = 1.17, 1.04, 1.06  # factors
 _SM_BYTES, _MEMORY_BYTES = 37.1, 1460.0  # what one SM takes in, and what the memory gives, in a cycle
 _MISSING_ROW = 0.556  # as loaded rows
 _TILE, _STORE = 924.0, 0.333  # to begin a tile, and to store each of its elements
@@ -54,7 +54,7 @@ def _count(tile: Tile, batch: int, m: int, n: int) -> int:
 def _cycles(tile: Tile, batch: int, m: int, n: int, k: int, programs: int) -> float:
     (height, width, turned, splits), (down, across) = tile, (n, m) if tile.turned else (m, n)
     columns = width + (0, _SECOND_PIECE, _THIRD_PIECE)[width.bit_count() - 1]
-    slowness = {64: _ONE_GROUP, 192: _THREE_GROUPS}.get(height, _THREE_STAGES if width > 256 else 1)
+    slowness = _THREE_GROUPS if height == 192 else _THREE_STAGES if width > 256 else 1
     missing = max(64 - down, 0) * height // 64 + max(width - across, 0)
     multiplying = height * columns / 2048 * slowness  # an SM does 2,048 multiply-adds a cycle
     loading = (height + width + _MISSING_ROW * missing) * 2 / _SM_BYTES
