@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernelgrid.parts import hopper, hopper_product, tiled_product
-from kernelgrid.parts.dot import dot_settings, fitted, hold, matrix, product, strides_4d
+from kernelgrid.parts.dot import dot_settings, fitted, floor_power_of_2, hold, matrix, product, strides_4d
 from kernelgrid.parts.hopper_tiles import Tile, has_tile
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.prefetch import lead, prefetch
@@ -111,23 +111,35 @@ def _batch_matmul(
             _strip(out_rows, a_rows, b, b_strides, first, last, K, 16, BLOCK_K, "plain")
 
 
+def _plain_tile(out: torch.Tensor, width: int, method: str) -> tuple[tuple[int, int], int]:
+    """A tile, and among how many programs its sum is split, so that an SM has about three."""
+    batch, rows, columns = out.shape
+    tiles = max(batch * triton.cdiv(rows, 64) * triton.cdiv(columns, 64), 1) / processors(out.device)
+    if out.itemsize == 2:
+        return ((64, 32) if tiles < 0.5 else (64, 64) if tiles < 24 else (128, 64)), 1
+    splits = floor_power_of_2(max(min(int(3 / tiles), width // 128, 16), 1)) if out.is_contiguous() else 1
+    if tiles * splits < 2.4:
+        return (64, 32), splits
+    if method == "tf32":
+        return ((128, 128) if tiles >= 8 else (128, 64)), splits
+    return ((64, 64) if tiles < (24 if width > 128 else 3) else (128, 64)), splits
+
+
 def _wide(
     out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Any, method: str, launch: dict[str, Any]
 ) -> None:
     """Rows too long to hold. Both operands then stream past a tile of sums."""
-    flat, a, b = (each.flatten(0, -3) for each in (out, a, b))
-    if hopper.suits(flat, a, b) and (not tile or has_tile(*tile)):
+    (flat, a, b), width = (each.flatten(0, -3) for each in (out, a, b)), a.size(-1)
+    # The copy engine takes longer to start than it saves on a small product with short sums.
+    small = width <= 384 and flat.numel() * width <= processors(a.device) << 22
+    if hopper.suits(flat, a, b) and (has_tile(*tile) if tile else not small):
         hopper_product.multiply(flat, a, b, tile and Tile(*tile))
     else:
         # Three TF32 products keep float32's bits, and unlike float16's need no common scale along a row.
         three = method == "split" and nvidia_arch(a.device)
-        waves = out.numel() // (64 * 64 * processors(a.device))
-        widest = (128, 128) if method == "tf32" and waves >= 8 else (128, 64)
-        height, width = tile or (
-            (64, 32) if waves < 2 else (64, 64) if waves < 24 and method != "tf32" else widest
-        )
+        (rows, columns), splits = (tile, 1) if tile else _plain_tile(flat, width, method)
         tiled_product.multiply(
-            *(flat, a, b, (fitted(height, a.size(1)), fitted(width, b.size(1)), 128 // a.itemsize)),
+            *(flat, a, b, (fitted(rows, a.size(1)), fitted(columns, b.size(1)), 128 // a.itemsize), splits),
             precision="tf32" if method == "tf32" else "tf32x3" if three else "ieee",
             **launch,
         )
@@ -151,8 +163,7 @@ def kernel(
     runs ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
     """
     settings, tile = dot_settings(a, b), (block, block) if isinstance(block, int) else block
-    many = tile or math.prod(a.shape[:-1]) > 16 * processors(a.device)
-    if a.shape[-1] > 64 and not (a.shape[-1] == 128 and settings["METHOD"] == "split" and many):
+    if a.shape[-1] > 64:
         return _wide(out, a, b, tile, settings["METHOD"], launch)
     rows, columns = a.shape[-2], b.shape[-2]
     if not tile:

@@ -83,6 +83,11 @@ def test_batch_matmul(layout, dtype, block, b_rows):
     assert_right("batch_matmul", layout, dtype, block, b_rows=b_rows)
 
 
+@pytest.mark.parametrize("strides", [None, (600, 1200, 1)])
+def test_batches_with_few_tiles_share_their_long_sums(strides):
+    assert_right("batch_matmul", ((2, 5, 600), strides), "float32", None, b_rows=12)
+
+
 @seeded
 @given(
     layouts(matrices),

@@ -1,5 +1,6 @@
 """A times B transposed in plain Triton, for any GPU, any strides and the interpreter."""
 
+import math
 from typing import Any
 
 import torch
@@ -42,12 +43,13 @@ def _tiled_product(
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    OUT_ALIGNMENT: tl.constexpr,
     PRECISION: tl.constexpr,
     ROUND: tl.constexpr,
     B_POLICY: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One tile of out[batch * SPLITS + split], which is the sum over every SPLITS-th block of K."""
+    """One tile of out[split, batch], which is the sum over every SPLITS-th block of K."""
     down, across, k = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), _aligned(k, ALIGNMENT)
     program = widened(tl.program_id(0), WIDE)
     split, tile, batch = (
@@ -71,8 +73,9 @@ def _tiled_product(
             left, right = to_tf32(left), to_tf32(right)
         total = tl.dot(left, right, total, input_precision=PRECISION)
         a_tile, b_tile = a_tile + step * a_strides[2], b_tile + step * b_strides[2]
-    target = _rows(out, out_strides, batch * SPLITS + split, row, 1) + column * out_strides[2]
-    tl.store(target, total.to(out.dtype.element_ty), (row < m) & (column < n))
+    part = split * (tl.num_programs(0) // SPLITS // (down * across)) + batch
+    target = _rows(out, out_strides, part, row, OUT_ALIGNMENT) + column * out_strides[2]
+    tl.store(target, total.to(out.dtype.element_ty), (row < m) & (column < _aligned(n, OUT_ALIGNMENT)))
 
 
 @triton.jit
@@ -114,14 +117,14 @@ def multiply(
     precision: str = "ieee",
     **launch: Any,
 ) -> None:
-    """out[i] = a[i] @ b[i].T. `splits` programs share each tile of a single, contiguous result.
+    """out[i] = a[i] @ b[i].T. `splits` programs share each tile of a contiguous result.
 
     Tiles go down `band` rows before they go across, so that they find each other's operands in the L2.
     """
     (batch, m, k), n = a.shape, b.shape[1]
-    if splits > 1 and (batch > 1 or not out.is_contiguous()):
-        raise ValueError("only a single, contiguous result can be split")
-    parts = out.new_empty(splits, m, n, dtype=torch.float32) if splits > 1 else out
+    if splits > 1 and not out.is_contiguous():
+        raise ValueError("only a contiguous result can be split")
+    parts = out.new_empty(splits * batch, m, n, dtype=torch.float32) if splits > 1 else out
     programs = batch * triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]) * splits
     if not programs:
         return
@@ -138,6 +141,7 @@ def multiply(
     _tiled_product[(programs,)](
         *(parts, a, b, parts.stride(), a.stride(), b.stride(), m, n, k, *tile, splits, band),
         ALIGNMENT=vector if aligned else 1,
+        OUT_ALIGNMENT=math.gcd(16 // parts.itemsize, n, *parts.stride()[:2]),
         PRECISION=precision,
         ROUND=precision == "tf32" and not ahead,
         B_POLICY="evict_first" if m <= tile[0] else "",  # with one row of tiles, B is read once
