@@ -5,6 +5,7 @@ is read twice, the second time from its end, which the caches still hold. Where 
 GPU, several programs share each, and the sums take a kernel of their own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,8 @@ OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 BLOCK_POWER_OF_TWO = True
 
-# The longest rows that stay in registers: more would leave an SM too few programs to hide its waits.
-_SHORT, _SHORT_RAGGED = 8192, 2048
+# By the longest row that they hold in registers: how many threads. Longer ones would leave an SM one program.
+_THREADS = {1536: 32, 3072: 64, 6144: 128, 14336: 256, 20480: 512}
 
 
 def inputs(case: Any) -> tuple[torch.Tensor]:
@@ -50,6 +51,30 @@ def peers(x: torch.Tensor) -> dict[str, Callable[..., Any]]:
 # In the kernels, `upstream` is None for the forward pass. For the backward pass, `x` is the forward's result.
 
 
+@triton.jit
+def _load(x: tl.tensor, chunks: tl.tuple, other: tl.constexpr) -> tl.tuple:
+    return [tl.load(x + each[0], each[1], other).to(tl.float32) for each in chunks]
+
+
+@triton.jit
+def _highest(values: tl.tuple, CHUNKS: tl.constexpr) -> tl.tensor:
+    # Across the chunks first, which needs no other thread.
+    peaks = values[0]
+    for index in tl.static_range(1, CHUNKS):
+        peaks = tl.maximum(peaks, values[index])
+    peak = tl.max(peaks, -1, keep_dims=len(peaks.shape) > 1)
+    return tl.maximum(peak, tl.max(values[-1])) if len(values) > CHUNKS else peak
+
+
+@triton.jit
+def _total(values: tl.tuple, CHUNKS: tl.constexpr) -> tl.tensor:
+    sums = values[0]
+    for index in tl.static_range(1, CHUNKS):
+        sums += values[index]
+    total = tl.sum(sums, -1, keep_dims=len(sums.shape) > 1)
+    return total + tl.sum(values[-1]) if len(values) > CHUNKS else total
+
+
 @triton.jit(do_not_specialize=["m"])
 def _softmax_short_rows(
     out: tl.tensor,
@@ -58,23 +83,40 @@ def _softmax_short_rows(
     m: tl.tensor,
     n: tl.tensor,
     ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    RAGGED: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    if not RAGGED:
-        n = n // VECTOR * VECTOR  # so that the compiler knows
-    lanes = tl.arange(0, BLOCK)[None, :]
-    offset, exists = row * n + lanes, (lanes < n) & (row < m)
-    if upstream is None:
-        values = tl.load(x + offset, exists, float("-inf")).to(tl.float32)
-        values = exp_below(values, tl.max(values, 1, keep_dims=True))
-        values *= 1 / tl.sum(values, 1, keep_dims=True)
+    """A row is held as several chunks, so that few registers hold padding."""
+    row = tl.program_id(0).to(tl.int64)
+    if ROWS > 1:
+        row = row * ROWS + tl.arange(0, ROWS)[:, None]
+    ENDS: tl.constexpr = ALIGNMENT < VECTOR and ROWS == 1  # several ragged rows get narrower accesses instead
+    if ENDS:
+        first, length = middle(row, n, 0, 1)
     else:
-        values = tl.load(x + offset, exists, 0.0).to(tl.float32)
-        gradient = tl.load(upstream + offset, exists, 0.0).to(tl.float32)
-        values *= gradient - tl.sum(values * gradient, 1, keep_dims=True)
-    tl.store(out + offset, values.to(out.dtype.element_ty), exists)
+        length = n // ALIGNMENT * ALIGNMENT  # so that the compiler knows
+        first = row * length
+    chunks: tl.tuple = ()
+    for index in tl.static_range(CHUNKS):
+        lanes = index * CHUNK + tl.arange(0, CHUNK)
+        chunks += ((first + lanes, (lanes < length) & (row < m)),)
+    if ENDS:
+        chunks += (ends(row, n, tl.arange(0, 2 * VECTOR)),)
+    if upstream is None:
+        values = _load(x, chunks, float("-inf"))
+        peak = _highest(values, CHUNKS)
+        values = [exp_below(each, peak) for each in values]
+        share = 1 / _total(values, CHUNKS)
+    else:
+        values, gradients = _load(x, chunks, 0.0), _load(upstream, chunks, 0.0)
+        products: tl.tuple = ()
+        for index in tl.static_range(len(chunks)):
+            products += (values[index] * gradients[index],)
+        total = _total(products, CHUNKS)
+    for index in tl.static_range(len(chunks)):
+        result = values[index] * (share if upstream is None else gradients[index] - total)
+        tl.store(out + chunks[index][0], result.to(out.dtype.element_ty), chunks[index][1])
 
 
 @triton.jit
@@ -164,26 +206,35 @@ def _softmax_long_rows(
         _write(out, x, upstream, offset, exists & (part == 0), sums)
 
 
+def _short_rows(out: torch.Tensor, x: torch.Tensor, upstream: torch.Tensor | None, threads: int) -> None:
+    m, n = as_rows(x).shape
+    padded, alignment, together = triton.next_power_of_2(n), math.gcd(n, VECTOR.value), 1
+    if m <= 2 * processors(x.device):  # too few rows to hide a thread's own work
+        threads = max(threads, min(padded // 16, 256))
+    elif alignment >= 4 or n <= 384:
+        together = max(min(1024 // padded, triton.next_power_of_2(m // (8 * processors(x.device)))), 1)
+    warps, chunk = warps_of(threads, x.device), min(threads * VECTOR.value, padded)
+    _softmax_short_rows[(triton.cdiv(m, together),)](
+        out, x, upstream, m, n, together, chunk, triton.cdiv(n, chunk), alignment, num_warps=warps
+    )
+
+
 def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_thread: int, share: int) -> Any:
     out, rows = torch.empty_like(x), as_rows(x)
     if not x.numel():
         return out
     (m, n), summaries = rows.shape, None
+    held = n if upstream is None else 2 * n
+    if held <= min(max(_THREADS), 2 * block, 5 * share):
+        _short_rows(out, x, upstream, next(threads for most, threads in _THREADS.items() if held <= most))
+        return out
     padded, ragged = triton.next_power_of_2(n), n % VECTOR.value > 0
     shared = n > 4 * share and parts_of_a_row(rows, share, 1) > 1
-    parts, few = parts_of_a_row(rows, share, 4) if shared else 1, m <= processors(x.device)
-    per_thread = per_thread or (8 if not shared and (few or (ragged and n < _SHORT_RAGGED)) else 16)
+    parts = parts_of_a_row(rows, share, 4) if shared else 1
 
     def warps(elements: int) -> int:
         return warps_of(elements // per_thread, x.device)
 
-    # Ragged rows are loaded element by element there, which only a few rows can afford.
-    if not shared and padded <= min(block, _SHORT_RAGGED if ragged and not few else _SHORT):
-        together = min(max(128 * per_thread // padded, 1), triton.next_power_of_2(triton.cdiv(m, 256)))
-        _softmax_short_rows[(triton.cdiv(m, together),)](
-            out, x, upstream, m, n, together, padded, ragged, num_warps=warps(together * padded)
-        )
-        return out
     # A quarter of the row at a time, so that little of the last block is padding.
     block = share if shared else max(min(block, padded // 4), 2 * VECTOR.value**2)
     if shared:
@@ -209,9 +260,9 @@ class _Softmax(torch.autograd.Function):
         return _one_pass(ctx.saved_tensors[0], upstream.contiguous(), *ctx.tuning), None
 
 
-def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 0, split: int = 2048) -> Any:
-    """A program takes up to `block` elements, or `split` of a shared row, and a thread `per_thread`.
+def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 4096) -> Any:
+    """Of a long row, a program takes `block` elements at a time, or `split` if it is shared.
 
-    Without `per_thread`, threads take less where they would otherwise wait for one load after another.
+    A thread then takes `per_thread`. No row of more than twice `block`, or five times `split`, is short.
     """
     return _Softmax.apply(x, (block, per_thread, split))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cells import DEVICE, bundled, device, run_cell
 from kernelgrid.contract import kernel_file
+from kernelgrid.parts.target import processors
 
 # On a GPU each new shape is a compilation.
 seeded = settings(
@@ -49,6 +50,17 @@ def test_long_and_shared_rows_of_softmax(m, n, tuning):
     assert_right("softmax", {"M": m, "N": n}, "float16", tuning, backward=True)
 
 
+@pytest.mark.parametrize(("m", "n"), [(9, 1601), (9, 3200), (None, 6), (None, 7), (None, 24)])
+def test_short_rows_of_softmax_in_several_chunks_or_several_to_a_program(m, n):
+    x = torch.randn(m or 24 * processors(torch.device(device().type)) + 1, n, device=DEVICE)
+    upstream = torch.randn_like(x)
+    got, wanted = (
+        torch.autograd.functional.vjp(function, x, upstream)
+        for function in (module("softmax").kernel, module("softmax").reference)
+    )
+    torch.testing.assert_close(got, wanted)
+
+
 @seeded
 @given(st.integers(1, 70), st.sampled_from([2, 37, 128, 1000, 2560]), dtypes)
 def test_rms_norm(m, n, dtype):
@@ -59,6 +71,11 @@ def test_rms_norm(m, n, dtype):
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 200), dtypes, designs)
 def test_linear(m, n, k, dtype, design):
     assert_right("linear", {"M": m, "N": n, "K": k}, dtype, {"design": design})
+
+
+@pytest.mark.parametrize("k", [5, 2048, 4133])
+def test_linear_streams_the_weight_past_one_row(k):
+    assert_right("linear", {"M": 1, "N": 5, "K": k}, "bfloat16", {"design": "streaming"})
 
 
 def test_linear_with_its_sums_split():
