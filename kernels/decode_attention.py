@@ -100,8 +100,18 @@ def _merge_splits(
 
 def _tuning_for(group: int, k: torch.Tensor) -> tuple[int, int, int, int]:
     """`block_n`, `num_warps`, `num_stages` and `per_processor`. A short call gains from fewer splits."""
-    roomy = nvidia_arch(k.device) == 90  # other GPUs may lack the shared memory for three stages
-    return (64, 4, 3, 1) if roomy and (k.nbytes <= 8 << 20 or group > 32) else (128, 4, 1, 2)
+    if nvidia_arch(k.device) != 90:  # other GPUs may lack the shared memory for three stages
+        return 128, 4, 1, 2
+    megabytes, crowding = k.nbytes / 2**20, len(k) * k.size(1) / processors(k.device)
+    if k.size(3) * k.itemsize <= 128:  # narrow keys need more programs to keep as many bytes under way
+        return 64, 4, 3, 2 if megabytes <= 32 else 3
+    if group > 32 or megabytes <= 8:
+        return 64, 4, 3, 1
+    if 0.75 <= crowding <= 1:  # a program for each cache fills the GPU, and nothing needs merging
+        return 128, 4, 3, 1
+    if megabytes <= 96 and crowding < 0.25 and group <= 8:
+        return 64, 2, 1, 4  # only loads without stages can tell the L2 to drop the cache first
+    return (64, 4, 3, 1) if megabytes <= 32 and crowding <= 1 else (32, 1, 3, 3)
 
 
 def kernel(

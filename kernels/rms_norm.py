@@ -15,13 +15,14 @@ from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.liger import liger_operator
 from kernelgrid.parts.rows import VECTOR, as_rows, random_rows
-from kernelgrid.parts.target import MOST_THREADS, processors, warps_of
+from kernelgrid.parts.target import MOST_THREADS, nvidia_arch, processors, warps_of
 
 OPTIONS = {"distribution": "normal", "eps": 1e-6}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 
 _WIDEST = 1 << 16  # as many elements as an SM has registers
-_WAITING_BYTES = 64 << 10  # of rows that were loaded ahead: the shared memory that any GPU gives a program
+# Of rows that were loaded ahead. Any GPU gives a program 64 KB of shared memory, and Hopper more.
+_WAITING_BYTES, _WAITING_ON_HOPPER = 64 << 10, 128 << 10
 
 
 def inputs(case: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
@@ -50,14 +51,16 @@ def _chunks(N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _read(rows: tl.tensor, exists: tl.tensor, chunks: tl.tuple, N: tl.constexpr) -> tl.tuple:
-    return [tl.load(rows + each, exists & (each < N), 0.0) for each in chunks]
+def _read(
+    rows: tl.tensor, exists: tl.tensor, chunks: tl.tuple, N: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tuple:
+    return [tl.load(rows + each, exists & (each < N), 0.0, eviction_policy=POLICY) for each in chunks]
 
 
 @triton.jit
 def _weights(weight: tl.tensor, chunks: tl.tuple, N: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     # Once for each row, so that every thread loads the ones that it needs and passes none on.
-    return _read(weight + tl.arange(0, ROWS)[:, None] * 0, True, chunks, N)
+    return _read(weight + tl.arange(0, ROWS)[:, None] * 0, True, chunks, N, "")
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -70,9 +73,10 @@ def _rms_norm(
     N: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
+    POLICY: tl.constexpr,
 ) -> None:
     row, chunks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], _chunks(N, CHUNK)
-    values, weights = _read(x + row * N, row < m, chunks, N), _weights(weight, chunks, N, ROWS)
+    values, weights = _read(x + row * N, row < m, chunks, N, POLICY), _weights(weight, chunks, N, ROWS)
     squares = tl.full((ROWS, CHUNK), 0, tl.float32)
     for index in tl.static_range(len(chunks)):
         squares += values[index].to(tl.float32) * values[index]
@@ -102,8 +106,8 @@ def _rms_norm_backward(
     parts = [tl.full((ROWS, CHUNK), 0, tl.float32) for _ in chunks]
     for start in tl.range(program * ROWS, m, tl.num_programs(0) * ROWS, num_stages=STAGES):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        values = _read(x + row * N, row < m, chunks, N)
-        gradients = _read(upstream + row * N, row < m, chunks, N)
+        values = _read(x + row * N, row < m, chunks, N, "")
+        gradients = _read(upstream + row * N, row < m, chunks, N, "")
         squares, products = tl.full((ROWS, CHUNK), 0, tl.float32), tl.full((ROWS, CHUNK), 0, tl.float32)
         for index in tl.static_range(len(chunks)):
             squares += values[index].to(tl.float32) * values[index]
@@ -151,13 +155,16 @@ def _tile(rows: torch.Tensor, per_thread: int) -> dict[str, int]:
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, tuning: tuple[int, ...]) -> Any:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, pin: bool, tuning: tuple[int, ...]
+    ) -> Any:
         rows, out = as_rows(x), x.new_empty(x.shape)
         ctx.save_for_backward(rows, weight)
-        ctx.settings = eps, *tuning
+        ctx.settings, (m, n) = (eps, *tuning), rows.shape
         if x.numel():
-            tile = _tile(rows, tuning[0] or (32 if rows.size(1) > 4096 else 16))
-            _rms_norm[(triton.cdiv(len(rows), tile["ROWS"]),)](out, rows, weight, len(rows), eps, **tile)
+            tile = _tile(rows, tuning[0] or (32 if n > 4096 else 16 if n > 256 else 8))
+            policy = "evict_last" if pin else ""
+            _rms_norm[(triton.cdiv(m, tile["ROWS"]),)](out, rows, weight, m, eps, POLICY=policy, **tile)
         return out
 
     @staticmethod
@@ -166,18 +173,20 @@ class _RmsNorm(torch.autograd.Function):
         (rows, weight), (eps, per_thread, backward_warps, stages) = ctx.saved_tensors, ctx.settings
         (m, n), x_gradient = rows.shape, rows.new_empty(upstream.shape)
         if not rows.numel():
-            return x_gradient, torch.zeros_like(weight), None, None
-        tile = _tile(rows, per_thread or 16)
+            return x_gradient, torch.zeros_like(weight), None, None, None
+        # The widest rows would otherwise get 1,024 threads, with too few registers each.
+        tile = _tile(rows, per_thread or (16 if n < 16384 else 32))
         resident = max(backward_warps // tile["num_warps"], 1)
         programs = min(triton.cdiv(m, tile["ROWS"]), resident * processors(rows.device))
         stage_bytes = 2 * tile["ROWS"] * triton.cdiv(n, tile["CHUNK"]) * tile["CHUNK"] * rows.itemsize
-        stages = min(stages, 1 + _WAITING_BYTES // stage_bytes)
+        room = _WAITING_ON_HOPPER if nvidia_arch(rows.device) == 90 else _WAITING_BYTES
+        stages = min(stages, 1 + room // stage_bytes)
         parts, weight_gradient = rows.new_empty(programs, n, dtype=torch.float32), torch.empty_like(weight)
         _rms_norm_backward[(programs,)](
             x_gradient, parts, upstream.contiguous(), rows, weight, m, eps, STAGES=stages, **tile
         )
         _add_parts[(triton.cdiv(n, 16),)](weight_gradient, parts, programs, n, 256, 16)
-        return x_gradient, weight_gradient, None, None
+        return x_gradient, weight_gradient, None, None, None
 
 
 def kernel(
@@ -186,13 +195,15 @@ def kernel(
     eps: float,
     *,
     per_thread: int = 0,
+    pin: bool = False,
     backward_warps: int = 16,
     num_stages: int = 3,
 ) -> Any:
     """A thread holds about `per_thread` elements; without it, the width decides.
 
-    The backward pass keeps `backward_warps` on each SM.
+    `pin` asks the L2 to keep `x`, so that it writes the result out sooner. That is faster, but leaves less
+    of the L2 to the next kernel. The backward pass keeps `backward_warps` on each SM.
     """
     if weight.shape != x.shape[-1:] or len(weight) > _WIDEST:
         raise ValueError(f"needs one weight for each of up to {_WIDEST} columns, not {weight.shape}")
-    return _RmsNorm.apply(x, weight.contiguous(), eps, (per_thread, backward_warps, num_stages))
+    return _RmsNorm.apply(x, weight.contiguous(), eps, pin, (per_thread, backward_warps, num_stages))

@@ -1,6 +1,6 @@
 # The bundled operators at a transformer's sizes. From the repository's root:
 #   snakemake --cores all --directory examples/transformer all export
-# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H100's export.
+# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H200's export.
 # The tuning `none` leaves every choice to the kernel.
 
 baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile only calls unless it may autotune
@@ -16,13 +16,13 @@ experiments:
   - kernel: softmax
     table: cases/softmax.csv
     dtypes: *half
-    blocks: [none, {split: 4096}]
+    blocks: [none, {split: 2048}]
     baselines: *all
 
   - kernel: rms_norm
     table: cases/rms_norm.csv
     dtypes: *half
-    blocks: [none, {per_thread: 32}]
+    blocks: [none, {pin: true}]
     baselines: *all
   - kernel: rms_norm
     table: cases/rms_norm_backward.csv
@@ -48,11 +48,10 @@ experiments:
     dims: {M: [1, 8, 16, 64, 100, 256, 600, 1024, 2500, 4096]}
     table: cases/layers.csv
     dtypes: *half
-    blocks: [none, {design: persistent}]
     baselines: [eager, max_autotune, peers]   # this builds some twenty products for each case
   - <<: *layers
-    blocks: [{design: streaming}, {design: pipelined}]
-    where: M <= 256
+    blocks: [{design: pipelined}, {design: persistent}]
+    where: M <= 16
 
   # One step of Llama-3-8B, from the tables that make_tables.py wrote. The plain product is there to compare.
   - &step
