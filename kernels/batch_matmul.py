@@ -163,6 +163,8 @@ def kernel(
     runs ahead in the inputs. Hopper's kernel for wider half-precision rows chooses its own warps and stages.
     """
     settings, tile = dot_settings(a, b), (block, block) if isinstance(block, int) else block
+    if out.shape != (*a.shape[:-1], b.shape[-2]):
+        raise ValueError(f"the product of {a.shape} and {b.shape} does not fit a result of {out.shape}")
     if a.shape[-1] > 64:
         return _wide(out, a, b, tile, settings["METHOD"], launch)
     rows, columns = a.shape[-2], b.shape[-2]

@@ -17,6 +17,7 @@ from kernelgrid.parts.dot import fitted
 from kernelgrid.parts.target import nvidia_arch, processors
 
 _MOST_SPLITS = 128  # the merge holds all of them in registers
+_MODEST = 128, 4, 1, 2  # a tuning that fits the shared memory and the registers of any GPU
 
 
 def inputs(case: Any) -> tuple[torch.Tensor, ...]:
@@ -100,17 +101,17 @@ def _merge_splits(
 
 def _tuning_for(group: int, k: torch.Tensor) -> tuple[int, int, int, int]:
     """`block_n`, `num_warps`, `num_stages` and `per_processor`. A short call gains from fewer splits."""
-    if nvidia_arch(k.device) != 90:  # other GPUs may lack the shared memory for three stages
-        return 128, 4, 1, 2
+    if nvidia_arch(k.device) != 90 or k.itemsize != 2 or k.size(3) > 128:
+        return _MODEST
     megabytes, crowding = k.nbytes / 2**20, len(k) * k.size(1) / processors(k.device)
-    if k.size(3) * k.itemsize <= 128:  # narrow keys need more programs to keep as many bytes under way
+    if k.size(3) <= 64:  # narrow keys need more programs to keep as many bytes under way
         return 64, 4, 3, 2 if megabytes <= 32 else 3
     if group > 32 or megabytes <= 8:
         return 64, 4, 3, 1
     if 0.75 <= crowding <= 1:  # a program for each cache fills the GPU, and nothing needs merging
         return 128, 4, 3, 1
     if megabytes <= 96 and crowding < 0.25 and group <= 8:
-        return 64, 2, 1, 4  # only loads without stages can tell the L2 to drop the cache first
+        return 64, 2, 1, 4  # only loads without stages can tell the L2 to drop the keys and values first
     return (64, 4, 3, 1) if megabytes <= 32 and crowding <= 1 else (32, 1, 3, 3)
 
 
@@ -133,7 +134,8 @@ def kernel(
         raise ValueError(f"needs one query for each head, not {tokens}")
     if not k.numel():
         return torch.zeros_like(q)
-    given, usual = (block_n, num_warps, num_stages, per_processor), _tuning_for(group, k)
+    given = block_n, num_warps, num_stages, per_processor
+    usual = _MODEST if block_n else _tuning_for(group, k)  # the sizes' warps and stages suit their own block
     block_n, num_warps, num_stages, per_processor = (
         mine or each for mine, each in zip(given, usual, strict=True)
     )

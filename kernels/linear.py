@@ -11,7 +11,7 @@ import torch
 import triton
 
 from kernelgrid.parts import hopper, hopper_product, streamed_product, tiled_product
-from kernelgrid.parts.dot import fitted, floor_power_of_2
+from kernelgrid.parts.dot import check_dtypes, fitted, floor_power_of_2
 from kernelgrid.parts.target import processors
 
 
@@ -30,11 +30,13 @@ def flops(x: torch.Tensor, w: torch.Tensor) -> int:
     return 2 * x.numel() * len(w)
 
 
+def _check(x: torch.Tensor, w: torch.Tensor) -> None:
+    if (x.dim(), w.dim()) != (2, 2) or x.size(1) != w.size(1):
+        raise ValueError(f"needs matrices of one width, not {x.shape} and {w.shape}")
+    check_dtypes(x, w)
+
+
 def _result(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    if (x.dim(), w.dim()) != (2, 2) or x.size(1) != w.size(1) or x.dtype != w.dtype:
-        raise ValueError(
-            f"needs matrices of one width and dtype, not {x.shape} {x.dtype} and {w.shape} {w.dtype}"
-        )
     return x.new_empty(len(x), len(w))
 
 
@@ -51,6 +53,7 @@ def tiled(
     num_stages: int = 3,
 ) -> torch.Tensor:
     """Plain Triton. `splits` programs share each tile, and `group_m` rows of tiles run together."""
+    _check(x, w)
     out, tile = _result(x, w), (block_m, block_n, block_k)
     tiled_product.multiply(
         out[None], x[None], w[None], tile, splits, group_m, num_warps=num_warps, num_stages=num_stages
@@ -84,9 +87,9 @@ def _pipelined(x: torch.Tensor, w: torch.Tensor) -> Any:
 
 
 def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
-    """The weight passes through registers. This takes one row, and on Hopper a few. More are pipelined."""
+    """The weight passes through registers, for one row or a few in half precision on Hopper."""
     out, few = _result(x, w), hopper.suits(x, w) and len(x) <= streamed_product.MOST_ROWS
-    short = x.size(1) < 4096 <= len(w)  # too little work for a program each
+    short = x.size(1) < 4096 <= len(w)  # a program for each row of w would have too little work
     if len(x) == 1 and not (few and short):
         streamed_product.one_row(out, x.contiguous(), w.contiguous())
     elif few:
@@ -110,7 +113,8 @@ _DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": _per
 
 def _design_for(x: torch.Tensor, w: torch.Tensor) -> str:
     """Streaming does not split a sum, so it needs many rows of the weight, and those aligned."""
-    if len(x) > streamed_product.MOST_ROWS or len(w) < 1024 or w.size(-1) % 16 or not w.is_contiguous():
+    aligned = w.is_contiguous() and not (w.size(1) % 16 or w.data_ptr() % 16)
+    if len(x) > streamed_product.MOST_ROWS or len(w) < 1024 or not aligned:
         return "persistent"
     # On a huge weight, its last wave of programs loses more than its loads gain.
     return "pipelined" if len(x) > 1 and w.numel() > 1 << 27 else "streaming"
@@ -120,4 +124,5 @@ def kernel(x: torch.Tensor, w: torch.Tensor, *, design: str = "") -> Any:
     """`design` is pipelined, streaming or persistent. Without it the sizes decide."""
     if design and design not in _DESIGNS:
         raise ValueError(f"the designs are {', '.join(_DESIGNS)}, not {design!r}")
+    _check(x, w)
     return _DESIGNS[design or _design_for(x, w)](x, w)

@@ -174,7 +174,7 @@ class _RmsNorm(torch.autograd.Function):
         (m, n), x_gradient = rows.shape, rows.new_empty(upstream.shape)
         if not rows.numel():
             return x_gradient, torch.zeros_like(weight), None, None, None
-        # The widest rows would otherwise get 1,024 threads, with too few registers each.
+        # With 16 each, rows of 16,384 would get 1,024 threads, which have too few registers.
         tile = _tile(rows, per_thread or (16 if n < 16384 else 32))
         resident = max(backward_warps // tile["num_warps"], 1)
         programs = min(triton.cdiv(m, tile["ROWS"]), resident * processors(rows.device))
@@ -201,7 +201,7 @@ def kernel(
 ) -> Any:
     """A thread holds about `per_thread` elements; without it, the width decides.
 
-    `pin` asks the L2 to keep `x`, so that it writes the result out sooner. That is faster, but leaves less
+    `pin` asks the L2 to keep `x`, and so to evict the result to memory first. That is faster, but leaves less
     of the L2 to the next kernel. The backward pass keeps `backward_warps` on each SM.
     """
     if weight.shape != x.shape[-1:] or len(weight) > _WIDEST:

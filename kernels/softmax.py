@@ -31,7 +31,7 @@ OPTIONS = {"distribution": "normal"}
 CHOICES = {"distribution": ("normal", "uniform", "near_one", "integers")}
 BLOCK_POWER_OF_TWO = True
 
-# By the longest row that they hold in registers: how many threads. Longer ones would leave an SM one program.
+# A short row's threads, by the most elements that they hold. More would leave an SM a single program.
 _THREADS = {1536: 32, 3072: 64, 6144: 128, 14336: 256, 20480: 512}
 
 
@@ -233,7 +233,7 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     parts = parts_of_a_row(rows, share, 4) if shared else 1
 
     def warps(elements: int) -> int:
-        return warps_of(elements // per_thread, x.device)
+        return warps_of(elements // (per_thread or 16), x.device)
 
     # A quarter of the row at a time, so that little of the last block is padding.
     block = share if shared else max(min(block, padded // 4), 2 * VECTOR.value**2)
@@ -260,9 +260,12 @@ class _Softmax(torch.autograd.Function):
         return _one_pass(ctx.saved_tensors[0], upstream.contiguous(), *ctx.tuning), None
 
 
-def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 4096) -> Any:
+def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 0, split: int = 4096) -> Any:
     """Of a long row, a program takes `block` elements at a time, or `split` if it is shared.
 
-    A thread then takes `per_thread`. No row of more than twice `block`, or five times `split`, is short.
+    A thread then takes `per_thread`, or 16. A short row has no more elements than 20,480, twice `block` or
+    five times `split`, and half as many in the backward pass, which also holds the gradient.
     """
+    if not x.dim() or not x.is_floating_point():
+        raise ValueError(f"needs rows of floats, not {x.shape} {x.dtype}")
     return _Softmax.apply(x, (block, per_thread, split))

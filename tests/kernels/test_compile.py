@@ -110,6 +110,15 @@ def test_decoding_a_large_wide_group_fits_a_smaller_shared_memory(build, target)
     assert "_decode_attention" in build(target, [cell])[0]
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype", "tuning"), [(576, "float32", {}), (128, "bfloat16", {"block_n": 256})]
+)
+def test_decoding_wide_keys_or_large_blocks_fits_hoppers_shared_memory(build, width, dtype, tuning):
+    dims = {"B": 4, "H": 16, "H_kv": 1, "S": 8448, "D": width}
+    cell = make_cell(bundled("decode_attention"), dims.values(), dtype, tuning, dim_names=tuple(dims))
+    assert "_decode_attention" in build("sm_90", [cell])[0]
+
+
 def test_odd_sizes_keep_wide_stores(build):
     names = ("sigmoid", "add", "silu_and_mul", "where")
     for name, code in zip(

@@ -120,3 +120,17 @@ def test_softmax_of_a_row_that_is_mostly_masked(tuning):
     x = torch.full((2, 1001), -torch.inf, device=DEVICE)
     x[0, -1], x[1, 500:502] = -3e38, 3e38
     torch.testing.assert_close(module("softmax").kernel(x, **tuning), x.softmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "dtype", "said"),
+    [
+        ("linear", [(1, 16), (1024, 16)], torch.int32, "needs float16"),
+        ("linear", [(), (4, 16)], torch.float16, "needs matrices"),
+        ("softmax", [(2, 5)], torch.int32, "needs rows of floats"),
+        ("batch_matmul", [(2, 8, 8), (2, 4, 600), (2, 4, 600)], torch.float32, "does not fit"),
+    ],
+)
+def test_tensors_that_a_kernel_would_get_wrong_are_refused(name, shapes, dtype, said):
+    with pytest.raises(ValueError, match=said):
+        module(name).kernel(*(torch.ones(each, dtype=dtype, device=DEVICE) for each in shapes))

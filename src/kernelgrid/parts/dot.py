@@ -25,12 +25,16 @@ _UNFIT = tl.constexpr(1000)
 _FEW = 1 << 15
 
 
+def check_dtypes(a: torch.Tensor, b: torch.Tensor) -> None:
+    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise ValueError(f"needs float16, bfloat16 or float32 on both sides, not {a.dtype} and {b.dtype}")
+
+
 def dot_settings(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     """The compile-time arguments of `hold` and `product`. TF32 is used exactly when torch would use it."""
     if a.dim() not in (3, 4) or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-1]:
         raise ValueError(f"needs 1 or 2 equal batch sizes and equal widths, not {a.shape} and {b.shape}")
-    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise ValueError(f"needs float16, bfloat16 or float32 on both sides, not {a.dtype} and {b.dtype}")
+    check_dtypes(a, b)
     method = "direct"
     if a.dtype == torch.float32:
         # Up to a width of 16 the ordinary float32 units keep up with the memory.

@@ -266,7 +266,7 @@ def _held(tile: Tile) -> str | None:
     """How much of a step's A passes through registers, so that each piece need not read it again.
 
     Shared memory's bandwidth limits tiles of several pieces. Halves let one product run while the next is
-    loaded, which wider tiles lack the registers for. Elsewhere holding gains nothing.
+    loaded, which wider tiles lack the registers for. At the widths named, holding gained nothing.
     """
     if tile.width.bit_count() == 1 or tile.height == 64:
         return None
@@ -288,7 +288,7 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> 
         room = hopper.SHARED_BYTES - height * buffered * parts.itemsize
         return min(room // ((height + width) * depth * a.itemsize), _MOST_STAGES)
 
-    # Threads store as fast as the copy engine where the sum is long, and need less of a buffer.
+    # Threads need a smaller buffer than the copy engine, so they store where that frees a needed stage.
     stages, by_threads = stages_beside(sum(stored)), stages_beside(min(width, _WIDEST_STORE.value // 2))
     if splits == 1 and hopper.is_aligned(out) and stages >= min(by_threads, _ENOUGH_STAGES):
         sides = [(each, rows) if turned else (rows, each) for each in stored]
