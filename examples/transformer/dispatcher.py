@@ -5,7 +5,7 @@ Under "<=" the first bound that the size does not exceed is taken, and None stan
 """
 
 MADE_FOR = {
-    'GPU': 'NVIDIA H100 80GB HBM3',
+    'GPU': 'NVIDIA H200',
     'Driver': '580.178.04',
     'torch': '2.11.0+cu130',
     'Triton': '3.6.0',
@@ -83,24 +83,24 @@ FROM_AUTOTUNER = {
 
 TUNINGS = {
     'attention': [{}],
-    'cross_entropy': [{'block': 4096, 'num_warps': 8}],
+    'cross_entropy': [{}],
     'decode_attention': [{}],
-    'linear': [{}, {'design': 'persistent'}],
+    'linear': [{}],
     'linear.tiled': [
         {'block_k': 128, 'block_m': 16, 'block_n': 64, 'num_stages': 4, 'num_warps': 4, 'splits': 4},
         {'block_k': 64, 'block_m': 128, 'block_n': 128, 'num_stages': 4, 'num_warps': 8, 'splits': 1},
     ],
-    'rms_norm': [{}],
-    'softmax': [{'split': 4096}],
+    'rms_norm': [{'pin': True}, {}],
+    'softmax': [{}],
 }
 
 RULES = {
     'attention': 0,
     'cross_entropy': 0,
     'decode_attention': 0,
-    'linear': ('K', '<=', {7662: ('N', '<=', {20274: 0, 60641: 1, None: 0}), None: 0}),
+    'linear': 0,
     'linear.tiled': ('K', '<=', {7662: ('M', '<=', {128: 0, None: 1}), None: ('M', '<=', {16: 0, None: 1})}),
-    'rms_norm': 0,
+    'rms_norm': ('backward', '==', {False: 0, True: 1}),
     'softmax': 0,
 }
 
