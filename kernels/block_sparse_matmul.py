@@ -169,10 +169,14 @@ def _tuning_for(out: torch.Tensor, blocks: BlockMask) -> dict[str, Any]:
         return {"block": 16, "span": 16, "num_warps": 1}
     # Twice the rows pay only if they need nearly the same columns.
     tall, short = (blocks.columns_gathered(max(rows // blocks.size, 1)) for rows in (128, 64))
-    height = 128 if 2 * tall <= 1.1 * short and per_processor >= 1 << 14 else 64
-    if per_processor < 1 << 16:
+    height = 128 if 2 * tall <= 1.15 * short and per_processor >= 1 << 14 else 64
+    single = out.dtype == torch.float32
+    if per_processor < 1 << (16 if single else 15):
         return {"block": (height, 64), "span": 64}
-    return {"block": (height, 64), "span": 256, "num_stages": 1 if out.dtype == torch.float32 else 3}
+    if single:
+        return {"block": (height, 64), "span": 256, "num_stages": 1}
+    span = 128 if per_processor < 1 << 16 else 256
+    return {"block": (height, 64), "span": span, "num_stages": 2, "num_warps": height // 16}
 
 
 def kernel(

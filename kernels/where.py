@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernelgrid.parts.dot import floor_power_of_2
 from kernelgrid.parts.inputs import random_tensor
 from kernelgrid.parts.strided import block_indices, copy_for_block, is_wide
 
@@ -38,15 +39,21 @@ def _where(
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
     BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
+    """A vector is what one store writes. It is no longer than a row, so it needs two loads at most."""
     # No `tl.multiple_of(start, COLUMNS)`: it is false for a block narrower than a row.
-    index = block_indices(BLOCK, WIDE)
-    row = index // COLUMNS
+    start = block_indices(BLOCK // VECTOR, WIDE)[:, None] * VECTOR
+    index, row = start + tl.arange(0, VECTOR)[None, :], start // COLUMNS
+    values = tl.load(x + row * row_stride, row < rows // 2, 0)
+    if COLUMNS % VECTOR:
+        following = tl.load(x + (row + 1) * row_stride, row + 1 < rows // 2, 0)
+        values = tl.where(index - row * COLUMNS < COLUMNS, values, following)
+    index, values = block_indices(BLOCK, WIDE), tl.broadcast_to(values, index.shape).reshape(BLOCK)
     for masked in tl.static_range(2):
         runs, inside = copy_for_block(masked, index, length)
         if runs:
-            first = tl.load(x + row * row_stride, row < rows // 2)
-            tl.store(out + index, tl.where(row < rows // 2, first, 0), inside)
+            tl.store(out + index, values, inside)
 
 
 def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 1024, **launch: Any) -> None:
@@ -54,7 +61,7 @@ def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 1024, **launch: A
         raise ValueError("the output must be contiguous")
     rows, columns = x.shape
     if out.numel():
-        grid = (triton.cdiv(out.numel(), block),)
+        grid, short = (triton.cdiv(out.numel(), block),), out.numel() < 1 << 21  # then all is latency
         _where[grid](
             out,
             x,
@@ -64,5 +71,6 @@ def kernel(out: torch.Tensor, x: torch.Tensor, *, block: int = 1024, **launch: A
             columns,
             is_wide(out, x),
             block,
-            **launch,
+            min(16 // out.itemsize, floor_power_of_2(columns), block),
+            **{"num_warps": 8 if short and block >= 1024 else 4} | launch,
         )
