@@ -7,7 +7,7 @@ import yaml
 
 from studies import ROOT
 
-REFERENCE = ROOT / "results/reference/h100"
+REFERENCE = ROOT / "results/reference/h200"
 
 
 def output_of(script, *arguments):
@@ -21,8 +21,8 @@ def test_the_docs_show_the_table_that_the_reference_runs_give():
     assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8")
 
 
-def test_the_first_releases_run_has_no_figure_for_a_later_target():
-    rows = output_of("targets.py", REFERENCE.with_name("h200"), REFERENCE).splitlines()
+def test_a_run_without_the_transformer_has_no_figure_for_its_targets():
+    rows = output_of("targets.py", REFERENCE.with_name("h100"), REFERENCE).splitlines()
     assert "| softmax | 1.3× on average | no figure |" in "\n".join(rows)
     assert "| 172 of" in rows[2] and "nan" not in "".join(rows)
 
@@ -56,9 +56,7 @@ def test_the_stored_new_shapes_are_the_seeds_and_another_seed_draws_others(tmp_p
         return {(each["kernel"], "x".join(map(str, each["dims"].values()))) for each in experiments}
 
     stored = pd.read_parquet(REFERENCE / "fresh/validation.parquet")
-    shapes, measured = drawn("20261230"), set(stored["kernel"])
+    shapes = drawn("20261231")
     assert Counter(kernel for kernel, _ in shapes) == {each.stem: 30 for each in ROOT.glob("kernels/*.py")}
-    assert {each for each in shapes if each[0] in measured} == set(
-        zip(stored["kernel"], stored["shape"], strict=True)
-    )
+    assert shapes == set(zip(stored["kernel"], stored["shape"], strict=True))
     assert not shapes & drawn("7")

@@ -55,9 +55,9 @@ def figures_of(run):
 
 
 def test_the_readmes_figures_are_the_reference_runs():
-    run = ROOT / "results/reference/h100"
+    run = ROOT / "results/reference/h200"
     own, fresh = figures_of(run) | figures_of(run / "transformer"), figures_of(run / "fresh")
-    rows = [(name, *own[name], *fresh.get(name, "––")[:2]) for name in own]
+    rows = [(name, *own[name], *fresh[name][:2]) for name in own]
     assert len(rows) == len(list((ROOT / "kernels").glob("*.py")))
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     assert table in (ROOT / "README.md").read_text(encoding="utf-8"), table

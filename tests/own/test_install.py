@@ -14,7 +14,7 @@ import pytest
 from kernelgrid.cli.command import main
 from studies import DOUBLE, ROOT, Run, Study, experiment
 
-SAMPLE = "results/reference/h100"
+SAMPLE = "results/reference/h200"
 WORKFLOW = ("Snakefile", "envs", "kernels", "profiles", "report", "rules", "scripts", SAMPLE)
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 

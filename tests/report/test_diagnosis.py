@@ -128,7 +128,7 @@ def test_the_report_is_given_only_the_counters_of_todays_cells(tmp_path, monkeyp
 
 
 def test_sixty_programs_for_each_sm_leave_no_last_wave():
-    run = load_run(ROOT / "results/reference/h100/transformer")
+    run = load_run(ROOT / "results/reference/h200/transformer")
     norms = set(run.validation.loc[run.validation["kernel"] == "rms_norm", "cell"])
     named = [each.name for key, causes in diagnose(run).items() if key in norms for each in causes]
     assert named and "last_wave" not in named
