@@ -59,4 +59,4 @@ def test_the_stored_new_shapes_are_the_seeds_and_another_seed_draws_others(tmp_p
     shapes = drawn("20261231")
     assert Counter(kernel for kernel, _ in shapes) == {each.stem: 30 for each in ROOT.glob("kernels/*.py")}
     assert shapes == set(zip(stored["kernel"], stored["shape"], strict=True))
-    assert not shapes & drawn("7")
+    assert not shapes & drawn("1")  # one that the tuning used
