@@ -88,14 +88,12 @@ def _pipelined(x: torch.Tensor, w: torch.Tensor) -> Any:
 
 def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
     """The weight passes through registers, for one row or a few in half precision on Hopper."""
-    out, few = _result(x, w), hopper.suits(x, w) and len(x) <= streamed_product.MOST_ROWS
-    short = x.size(1) < 4096 <= len(w)  # a program for each row of w would have too little work
-    if len(x) == 1 and not (few and short):
-        streamed_product.one_row(out, x.contiguous(), w.contiguous())
-    elif few:
-        streamed_product.few_rows(out, x.contiguous(), w.contiguous())
-    else:
+    few = hopper.suits(x, w) and len(x) <= streamed_product.MOST_ROWS
+    if len(x) != 1 and not few:
         return _pipelined(x, w)
+    short = x.size(1) < 4096 <= len(w)  # a program for each row of w would have too little work
+    multiply = streamed_product.one_row if len(x) == 1 and not (few and short) else streamed_product.few_rows
+    multiply(out := _result(x, w), x.contiguous(), w.contiguous())
     return out
 
 

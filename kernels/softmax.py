@@ -207,7 +207,7 @@ def _softmax_long_rows(
 
 
 def _short_rows(out: torch.Tensor, x: torch.Tensor, upstream: torch.Tensor | None, threads: int) -> None:
-    m, n = as_rows(x).shape
+    m, n = x.shape
     padded, alignment, together = triton.next_power_of_2(n), math.gcd(n, VECTOR.value), 1
     if m <= 2 * processors(x.device):  # too few rows to hide a thread's own work
         threads = max(threads, min(padded // 16, 256))
@@ -226,7 +226,7 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     (m, n), summaries = rows.shape, None
     held = n if upstream is None else 2 * n
     if held <= min(max(_THREADS), 2 * block, 5 * share):
-        _short_rows(out, x, upstream, next(threads for most, threads in _THREADS.items() if held <= most))
+        _short_rows(out, rows, upstream, next(threads for most, threads in _THREADS.items() if held <= most))
         return out
     padded, ragged = triton.next_power_of_2(n), n % VECTOR.value > 0
     shared = n > 4 * share and parts_of_a_row(rows, share, 1) > 1

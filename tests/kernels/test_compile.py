@@ -88,6 +88,13 @@ def test_the_operators_build_and_only_hopper_gets_the_copy_engine(build, target)
         assert in_gluon or re.search(r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4", code), cell.name
 
 
+def test_a_small_wide_product_gets_plain_tiles_with_wide_stores(build):
+    cell = make_cell(bundled("batch_matmul"), (2, 136, 136), "bfloat16")  # no multiples of 16
+    code = build("sm_90", [cell])[0]
+    assert "_tiled_product" in code and "cp.async.bulk.tensor" not in code
+    assert "st.global.v4" in code
+
+
 def test_a_few_rows_stream_the_weight_from_memory_to_the_tensor_cores(build):
     cell = make_cell(bundled("linear"), (8, 1024, 256), "bfloat16", dim_names=("M", "N", "K"))
     code = build("sm_90", [cell])[0]
