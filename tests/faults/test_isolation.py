@@ -11,7 +11,7 @@ import pytest
 from cells import DEVICE
 from kernelgrid.runner.child import Child
 from kernelgrid.runner.gpu_lock import gpu_lock
-from kernelgrid.runner.messages import HOLDING, WAITING, Died, Request, Returned
+from kernelgrid.runner.messages import HOLDING, WAITING, Abandoned, Died, Request, Returned
 from probes import HERE, PROBE, VERDICTS, calls, probe_study, started, statuses, turns, wait_for
 
 
@@ -74,8 +74,23 @@ def test_two_runs_take_turns_on_one_gpu_and_waiting_is_no_timeout():
         first.send(Request(hold_the_gpu, (identity, 600), 600))
         wait_for(lambda: first.poll() or first.answer.stages[-1] == HOLDING, "the first run to take the GPU")
         second.send(Request(hold_the_gpu, (identity, 0), 2))
+        wait_for(lambda: second.poll() or second.answer.stages[-1] == WAITING, "the second run to wait")
         time.sleep(2.5)
         assert not second.poll() and second.answer.stages[-1] == WAITING
         first.signal(signal.SIGKILL)
         assert (first.wait().ending, second.wait().ending) == (Died(-9), Returned())
     Path(f"/tmp/kernelgrid-gpu-{identity}").rmdir()
+
+
+def answer_at_once(session, subject, report):
+    pass
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a process that has used the GPU cannot fork")
+def test_an_abandoned_run_starts_no_request_however_quick_the_answers():
+    run, request = SimpleNamespace(ended=False), Request(answer_at_once, None, 600)
+    with Child(HERE, lambda: run.ended) as child:
+        assert child.ask(request).ending == Returned()
+        run.ended = True
+        with pytest.raises(Abandoned):
+            child.send(request)

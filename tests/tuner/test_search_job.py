@@ -88,6 +88,7 @@ def test_an_interrupted_search_goes_on_where_it_was(search):
     with pytest.raises(Abandoned):
         search(toy.experiment(), interrupted, tune={"tunings": 10})
     before = [each.tuning for each in journalled()]
+    assert len(before) == 5
     with next(Path("results/searches/toy").glob("*.jsonl")).open("a") as file:
         file.write('\n{"tuning": {"ti')
     rows = search(toy.experiment(), tune={"tunings": 10})[0]

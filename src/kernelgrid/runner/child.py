@@ -68,6 +68,8 @@ class Child(AbstractContextManager["Child"]):
         if not self.is_alive():
             self.stop()
         self.answer, self.timeout_s = Answer(), request.timeout_s
+        if self.abandoned():  # `poll` asks only while it waits, which quick answers never make it do
+            raise Abandoned
         if not self.pid:
             self._start()
         self.restart_clock()

@@ -40,8 +40,8 @@ class Compilers:
             self.idle.append(child)
         while self.queue and self.idle:
             (name, order), child = self.queue.popleft(), self.idle.pop()
+            self.busy[child] = name, time.monotonic()  # first, so that `stop` finds it if `send` raises
             child.send(Request(_compile, (self.path, order), self.timeout_s, lock="off"))
-            self.busy[child] = name, time.monotonic()
 
     def only_stragglers(self) -> bool:
         """A build that takes many times the usual mostly spills registers, and will not win."""
