@@ -68,7 +68,7 @@ def test_builds_are_made_by_the_compilers_and_timed_in_one_trace(tmp_path):
 def test_on_a_gpu_a_fast_wrong_tuning_and_a_wild_one_never_win(tmp_path):
     faulty = """
 
-right = kernel
+right = tiled
 
 
 def kernel(x, w, *, fault="none", **tuning):
