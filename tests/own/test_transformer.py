@@ -1,5 +1,6 @@
 """examples/transformer lists only real sizes, and is still checked without a GPU."""
 
+import inspect
 import math
 import shutil
 from dataclasses import replace
@@ -10,6 +11,7 @@ from cells import ROOT, bundled, device, without_baselines
 from kernelgrid.checking.verdicts import judge
 from kernelgrid.config.document import read_documents
 from kernelgrid.config.model import parse_config
+from kernelgrid.contract import kernel_file
 from kernelgrid.planning.planner import make_plan
 from kernelgrid.runner.cell import measure_cell
 from kernelgrid.runner.session import Session
@@ -55,6 +57,19 @@ def test_a_wrong_mapping_of_heads_is_caught_from_the_real_sizes_alone(tmp_path):
     wrong = source.replace("head // group * length", "head % (tl.num_programs(0) // tiles // group) * length")
     Study(folder).write("kernels/attention.py", wrong)
     assert status(shrunken_cells(folder, "attention")[0]) == "wrong"
+
+
+def test_each_search_space_names_only_its_kernels_tunings_and_holds_their_defaults():
+    config = parse_config(read_documents([EXAMPLE / "config.yaml", EXAMPLE / "search.yaml"], {}))
+    assert len({each.kernel for each in config.experiments}) == 5
+    for experiment in config.experiments:
+        kernel = kernel_file.load(str(bundled(experiment.kernel))).optional("kernel")
+        defaults = {name: each.default for name, each in inspect.signature(kernel).parameters.items()}
+        if "launch" in defaults:  # attention hands these on to Triton
+            defaults |= {"num_warps": 4, "num_stages": 2}
+        blocks = [each["block"] for each in experiment.blocks if each]
+        for name, values in (experiment.tuning | ({"block": blocks} if blocks else {})).items():
+            assert defaults[name] in values, (experiment.kernel, name)
 
 
 @pytest.mark.gpu
