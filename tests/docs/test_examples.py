@@ -65,8 +65,9 @@ def furnish(study):
     study.write("other.yaml", "seed: 1")
     study.write("my_ops.py", next(each.text for each in examples("README.md") if each.file == "my_ops.py"))
     write_pair(study.path)
-    for file in ("dispatcher.py", "serving/dispatcher.py"):
-        ship(file, "linear", {"M": 1, "N": 4096, "K": 4096}, {"block_m": 16})
+    sizes = {"M": 1, "N": 4096, "K": 4096}
+    ship("dispatcher.py", "linear", sizes, {"design": "streaming"})
+    ship("serving/dispatcher.py", "linear.tiled", sizes, {"block_m": 16})
     for source, target in {
         "examples": "examples",
         "results/reference": "results/reference",
