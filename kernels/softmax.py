@@ -233,7 +233,7 @@ def _one_pass(x: torch.Tensor, upstream: torch.Tensor | None, block: int, per_th
     parts = parts_of_a_row(rows, share, 4) if shared else 1
 
     def warps(elements: int) -> int:
-        return warps_of(elements // (per_thread or 16), x.device)
+        return warps_of(elements // per_thread, x.device)
 
     # A quarter of the row at a time, so that little of the last block is padding.
     block = share if shared else max(min(block, padded // 4), 2 * VECTOR.value**2)
@@ -260,10 +260,10 @@ class _Softmax(torch.autograd.Function):
         return _one_pass(ctx.saved_tensors[0], upstream.contiguous(), *ctx.tuning), None
 
 
-def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 0, split: int = 4096) -> Any:
+def kernel(x: torch.Tensor, *, block: int = 16384, per_thread: int = 16, split: int = 4096) -> Any:
     """Of a long row, a program takes `block` elements at a time, or `split` if it is shared.
 
-    A thread then takes `per_thread`, or 16. A short row has no more elements than 20,480, twice `block` or
+    A thread then takes `per_thread`. A short row has no more elements than 20,480, twice `block` or
     five times `split`, and half as many in the backward pass, which also holds the gradient.
     """
     if not x.dim() or not x.is_floating_point():

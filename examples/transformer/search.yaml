@@ -17,7 +17,7 @@ experiments:
     table: cases/softmax.csv
     dtypes: *half
     blocks: [4096, 8192, 16384, 32768]
-    tuning: {per_thread: [0, 8, 32], split: [1024, 2048, 4096, 8192]}
+    tuning: {per_thread: [8, 16, 32], split: [1024, 2048, 4096, 8192]}
   - <<: *softmax
     backward: true
 
