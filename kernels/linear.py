@@ -1,8 +1,8 @@
 """y = x @ w.T, with the weight laid out as torch.nn.Linear keeps it.
 
 Up to about a hundred rows the work is reading the weight, and beyond that it is the tensor cores'. No one
-design is best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variant `tiled`
-leaves every choice to its caller.
+design is best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variants `tiled` and
+`persistent` leave the tiles to their caller, or to a search.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ import triton
 
 from kernelgrid.parts import hopper, hopper_product, streamed_product, tiled_product
 from kernelgrid.parts.dot import check_dtypes, fitted, floor_power_of_2
+from kernelgrid.parts.hopper_tiles import WIDTHS, Tile, has_tile
 from kernelgrid.parts.target import processors
 
 
@@ -97,16 +98,31 @@ def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
     return out
 
 
-def _persistent(x: torch.Tensor, w: torch.Tensor) -> Any:
-    """Hopper's copy engine and warp groups. Other GPUs and dtypes get the pipelined design."""
+def persistent(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    *,
+    block_m: int = 0,
+    block_n: int = 0,
+    turned: bool = False,
+    splits: int = 1,
+) -> Any:
+    """Hopper's copy engine and warp groups. Other GPUs and dtypes get the pipelined design.
+
+    If `turned`, `block_m` counts the weight's rows. Without a tile, a model of the time makes every choice.
+    """
+    _check(x, w)
+    tile = Tile(block_m, block_n, turned, splits)
+    if tile != Tile(0, 0) and not (has_tile(block_m, block_n) and splits > 0):
+        raise ValueError(f"needs at least one split, and one of these block_n for its block_m: {WIDTHS}")
     if not hopper.suits(x, w):
         return _pipelined(x, w)
     out = _result(x, w)
-    hopper_product.multiply(out[None], x[None], w[None])
+    hopper_product.multiply(out[None], x[None], w[None], tile if block_m else None)
     return out
 
 
-_DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": _persistent}
+_DESIGNS = {"pipelined": _pipelined, "streaming": _streaming, "persistent": persistent}
 
 
 def _design_for(x: torch.Tensor, w: torch.Tensor) -> str:

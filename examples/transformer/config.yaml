@@ -6,16 +6,21 @@
 baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile only calls unless it may autotune
 
 experiments:
-  - kernel: cross_entropy
+  - &loss
+    kernel: cross_entropy
     dims: {M: 8192, N: [128256, 50257]}
     dtypes: &half [bfloat16]
     backward: true
     blocks: [none, {block: 4096, num_warps: 8}]
     baselines: &all [eager, compile, max_autotune, peers]
+  - <<: *loss
+    name: padded
+    options: {ignored: 0.25}
 
   - kernel: softmax
     table: cases/softmax.csv
     dtypes: *half
+    backward: [false, true]
     blocks: [none, {split: 2048}]
     baselines: *all
 

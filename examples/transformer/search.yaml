@@ -1,6 +1,6 @@
 # The operators' own choices were made on Hopper. This searches their tunings on your GPU. From the repository's root:
 #   snakemake --cores all --directory examples/transformer tune export --configfile examples/transformer/search.yaml
-# Each space holds the kernel's default, and a 0 leaves that choice to the kernel. examples/search has linear's space.
+# Each space holds the kernel's default, and a 0 leaves that choice to the kernel. examples/search has the space of linear's plain design.
 
 experiments:
   - kernel: cross_entropy
@@ -46,3 +46,19 @@ experiments:
     dtypes: *half
     tuning: {tma: [true, false], block_m: [64, 128], block_n: [32, 64, 128], num_warps: [4, 8], num_stages: [2, 3, 4]}
     where: not tma or (block_m == block_n == 64 and num_warps == 4 and num_stages == 2)   # Hopper's own kernel has no tuning
+
+  - kernel: linear
+    dims: {M: [64, 100, 256, 600, 1024, 2500, 4096]}
+    table: cases/layers.csv
+    dtypes: *half
+    variants: [persistent]
+    tuning:
+      block_m: [0, 64, 128, 192, 256]
+      block_n: [0, 32, 48, 64, 80, 96, 128, 144, 160, 192, 224, 256, 288, 320]
+      turned: [false, true]
+      splits: [1, 2, 3, 4]
+    where:
+      - block_m * block_n > 0 or (block_m == block_n == 0 and not turned and splits == 1)
+      - block_m * block_n <= 128 * 320 and (block_m > 64 or block_n <= 256) and (block_m <= 128 or block_n >= 64)
+      - block_m < 256 or block_n <= 128
+      - splits == 1 or (block_m <= 128 and block_n in (32, 64, 96, 128, 256))

@@ -20,11 +20,15 @@ from kernelgrid.parts.tiled_product import add_splits
 
 _WIDEST_STORE = gl.constexpr(128)  # a wider buffer would take the room of a stage
 _ENOUGH_STAGES, _MOST_STAGES = 5, 8
-# Registers where three groups multiply: with the loader's, four share the 512.
-_FIRST_OF_FOUR, _GROUP_OF_THREE, _LOADER_OF_THREE = 128, gl.constexpr(160), gl.constexpr(32)
-# If the loader hands its registers on, the assembler lets no product run while a half of A is loaded.
-_EVEN = gl.constexpr(hopper.FIRST_REGISTERS)
 _BAND = gl.constexpr(16)  # tiles go down this many rows before they go across, to share operands in the L2
+
+
+@gluon.constexpr_function
+def _registers(groups: int, held: str | None) -> list[int]:
+    """For each group but the first, and for the loader. A thread of each shares 512 with the others."""
+    # If the loader hands its registers on, the assembler lets no product run while a half of A is loaded.
+    group, loader = (168, 168) if held == "halves" else {3: (160, 32), 4: (112, 32)}.get(groups, (232, 40))
+    return [group] * (groups - 1) + [loader]
 
 
 @gluon.jit
@@ -216,36 +220,17 @@ def _hopper_product(
         targets = [(each, hopper.buffers(each, GROUPS)) for each in (out_0, out_1, out_2)[:COUNT]]
     a_tiles, b_tiles = hopper.buffers(a, STAGES * GROUPS), [hopper.buffers(each, STAGES) for each in pieces]
     ring = (a_tiles, b_tiles, hopper.barriers(STAGES, 1), hopper.barriers(STAGES, GROUPS))
-    if GROUPS == 1:
-        gl.warp_specialize(
-            [
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
-                (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
-            ],
-            [1],
-            [hopper.LOADER_REGISTERS],
-        )
-    elif GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
-                (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
-            ],
-            [4, 1],
-            [_EVEN, _EVEN] if HELD == "halves" else [hopper.GROUP_REGISTERS, hopper.LOADER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
-                (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(2))),
-                (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
-            ],
-            [4, 4, 1],
-            [_GROUP_OF_THREE, _GROUP_OF_THREE, _LOADER_OF_THREE],
-        )
+    gl.warp_specialize(
+        [
+            (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(3))),
+            (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(2))),
+            (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
+            (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
+            (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
+        ][4 - GROUPS :],
+        [4, 4, 4, 1][4 - GROUPS :],
+        _registers(GROUPS, HELD),
+    )
 
 
 def multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile | None = None) -> None:
@@ -270,7 +255,7 @@ def _held(tile: Tile) -> str | None:
     """
     if tile.width.bit_count() == 1 or tile.height == 64:
         return None
-    if tile.height == 192:
+    if tile.height >= 192:
         return "whole"
     return None if tile.width in (48, 80, 96, 192) else "halves" if tile.width <= 160 else "whole"
 
@@ -281,8 +266,9 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> 
     (batch, m, k), n = a.shape, b.shape[1]
     pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
     stored, absent = [min(each, _WIDEST_STORE.value) for each in pieces], [None] * (3 - len(pieces))
-    parts = out.new_empty(splits * batch, *out.shape[1:], dtype=torch.float32) if splits > 1 else out
     depth = 128 if height + width <= 160 and k > 64 else 64  # a small tile would wait at too many barriers
+    splits = min(splits, triton.cdiv(k, depth))  # a program without a step would free a buffer too many
+    parts = out.new_empty(splits * batch, *out.shape[1:], dtype=torch.float32) if splits > 1 else out
 
     def stages_beside(buffered: int) -> int:
         room = hopper.SHARED_BYTES - height * buffered * parts.itemsize
@@ -303,7 +289,7 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> 
         *(*(hopper.descriptor(b, each, depth) for each in pieces), *absent),
         *(tiles, batch, m, n, triton.cdiv(k, depth), splits),
         *(height // rows, width, turned, vector, _held(tile), stages),
-        maxnreg=_FIRST_OF_FOUR if height == 3 * rows else hopper.FIRST_REGISTERS,
+        maxnreg=min(512 // (height // rows + 1) // 8 * 8, hopper.FIRST_REGISTERS),
     )
     if splits > 1:
         add_splits(out, parts, splits)
