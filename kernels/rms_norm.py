@@ -180,12 +180,14 @@ class _RmsNorm(torch.autograd.Function):
         programs = min(triton.cdiv(m, tile["ROWS"]), resident * processors(rows.device))
         stage_bytes = 2 * tile["ROWS"] * triton.cdiv(n, tile["CHUNK"]) * tile["CHUNK"] * rows.itemsize
         room = _WAITING_ON_HOPPER if nvidia_arch(rows.device) == 90 else _WAITING_BYTES
-        stages = min(stages, 1 + room // stage_bytes)
+        stages = min(stages, 1 + room // stage_bytes, triton.cdiv(m, programs * tile["ROWS"]))
         parts, weight_gradient = rows.new_empty(programs, n, dtype=torch.float32), torch.empty_like(weight)
         _rms_norm_backward[(programs,)](
             x_gradient, parts, upstream.contiguous(), rows, weight, m, eps, STAGES=stages, **tile
         )
-        _add_parts[(triton.cdiv(n, 16),)](weight_gradient, parts, programs, n, 256, 16)
+        together = min(triton.next_power_of_2(programs), 256)
+        block = max(1024 // together, 16)
+        _add_parts[(triton.cdiv(n, block),)](weight_gradient, parts, programs, n, together, block)
         return x_gradient, weight_gradient, None, None, None
 
 

@@ -53,12 +53,11 @@ experiments:
     dtypes: *half
     variants: [persistent]
     tuning:
-      block_m: [0, 64, 128, 192, 256]
+      block_m: [0, 64, 128, 192]
       block_n: [0, 32, 48, 64, 80, 96, 128, 144, 160, 192, 224, 256, 288, 320]
       turned: [false, true]
       splits: [1, 2, 3, 4]
     where:
       - block_m * block_n > 0 or (block_m == block_n == 0 and not turned and splits == 1)
       - block_m * block_n <= 128 * 320 and (block_m > 64 or block_n <= 256) and (block_m <= 128 or block_n >= 64)
-      - block_m < 256 or block_n <= 128
       - splits == 1 or (block_m <= 128 and block_n in (32, 64, 96, 128, 256))

@@ -12,7 +12,7 @@ from kernelgrid.checking.verdicts import judge
 from kernelgrid.config.document import read_documents
 from kernelgrid.config.model import parse_config
 from kernelgrid.contract import kernel_file
-from kernelgrid.planning.planner import make_plan
+from kernelgrid.planning.planner import make_plan, read_grids
 from kernelgrid.runner.cell import measure_cell
 from kernelgrid.runner.session import Session
 from kernelgrid.spec import Environment
@@ -59,17 +59,18 @@ def test_a_wrong_mapping_of_heads_is_caught_from_the_real_sizes_alone(tmp_path):
     assert status(shrunken_cells(folder, "attention")[0]) == "wrong"
 
 
-def test_each_search_space_names_only_its_kernels_tunings_and_holds_their_defaults():
+def test_each_search_space_names_only_its_kernels_tunings_and_allows_their_defaults():
     config = parse_config(read_documents([EXAMPLE / "config.yaml", EXAMPLE / "search.yaml"], {}))
-    assert len({each.kernel for each in config.experiments}) == 5
-    for experiment in config.experiments:
-        kernel = kernel_file.load(str(bundled(experiment.kernel))).optional("kernel")
-        defaults = {name: each.default for name, each in inspect.signature(kernel).parameters.items()}
+    grids = read_grids(config, EXAMPLE, ROOT)
+    assert len({grid.experiment.kernel for grid in grids}) == 6
+    for grid in grids:
+        (variant,) = grid.experiment.variants
+        function = kernel_file.load(str(bundled(grid.experiment.kernel))).optional(variant)
+        defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
         if "launch" in defaults:  # attention hands these on to Triton
             defaults |= {"num_warps": 4, "num_stages": 2}
-        blocks = [each["block"] for each in experiment.blocks if each]
-        for name, values in (experiment.tuning | ({"block": blocks} if blocks else {})).items():
-            assert defaults[name] in values, (experiment.kernel, name)
+        default = {name: defaults[name] for name in grid.space.tuning(0)}
+        assert (variant, default) in grid.space.choices(grid.cases[0].case), grid.experiment.kernel
 
 
 @pytest.mark.gpu

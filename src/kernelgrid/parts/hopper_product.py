@@ -20,15 +20,20 @@ from kernelgrid.parts.tiled_product import add_splits
 
 _WIDEST_STORE = gl.constexpr(128)  # a wider buffer would take the room of a stage
 _ENOUGH_STAGES, _MOST_STAGES = 5, 8
+# Registers where three groups multiply: with the loader's, four share the 512.
+_FIRST_OF_FOUR, _GROUP_OF_THREE, _LOADER_OF_THREE = 128, gl.constexpr(160), gl.constexpr(32)
 _BAND = gl.constexpr(16)  # tiles go down this many rows before they go across, to share operands in the L2
 
 
 @gluon.constexpr_function
 def _registers(groups: int, held: str | None) -> list[int]:
-    """For each group but the first, and for the loader. A thread of each shares 512 with the others."""
+    """For all but one of the groups that multiply, and for the loader."""
+    if groups == 3:
+        return [_GROUP_OF_THREE, _GROUP_OF_THREE, _LOADER_OF_THREE]
     # If the loader hands its registers on, the assembler lets no product run while a half of A is loaded.
-    group, loader = (168, 168) if held == "halves" else {3: (160, 32), 4: (112, 32)}.get(groups, (232, 40))
-    return [group] * (groups - 1) + [loader]
+    if held == "halves":
+        return [hopper.FIRST_REGISTERS, hopper.FIRST_REGISTERS]
+    return [hopper.GROUP_REGISTERS.value, hopper.LOADER_REGISTERS.value][-groups:]
 
 
 @gluon.jit
@@ -222,13 +227,12 @@ def _hopper_product(
     ring = (a_tiles, b_tiles, hopper.barriers(STAGES, 1), hopper.barriers(STAGES, GROUPS))
     gl.warp_specialize(
         [
-            (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(3))),
             (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(2))),
             (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(1))),
             (_multiply, (targets, ring, sizes, GROUPS, WIDTH, TURNED, VECTOR, HELD, gl.constexpr(0))),
             (_load, ((a, pieces), ring, sizes, GROUPS, WIDTH)),
-        ][4 - GROUPS :],
-        [4, 4, 4, 1][4 - GROUPS :],
+        ][3 - GROUPS :],
+        [4, 4, 1][3 - GROUPS :],
         _registers(GROUPS, HELD),
     )
 
@@ -255,7 +259,7 @@ def _held(tile: Tile) -> str | None:
     """
     if tile.width.bit_count() == 1 or tile.height == 64:
         return None
-    if tile.height >= 192:
+    if tile.height == 192:
         return "whole"
     return None if tile.width in (48, 80, 96, 192) else "halves" if tile.width <= 160 else "whole"
 
@@ -289,7 +293,7 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile) -> 
         *(*(hopper.descriptor(b, each, depth) for each in pieces), *absent),
         *(tiles, batch, m, n, triton.cdiv(k, depth), splits),
         *(height // rows, width, turned, vector, _held(tile), stages),
-        maxnreg=min(512 // (height // rows + 1) // 8 * 8, hopper.FIRST_REGISTERS),
+        maxnreg=_FIRST_OF_FOUR if height == 3 * rows else hopper.FIRST_REGISTERS,
     )
     if splits > 1:
         add_splits(out, parts, splits)

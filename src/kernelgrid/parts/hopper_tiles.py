@@ -16,19 +16,18 @@ WIDTHS = {
     64: (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256),
     128: (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256, 288, 320),
     192: (64, 80, 96, 112, 128, 144, 160, 176, 192),
-    256: (64, 80, 96, 128),
 }
 _MOST_SPLITS, _FEWEST_TERMS = 16, 256  # of a sum, and in each of its shares
-_LONG_SUM = 4096  # three groups gain on short sums only
 
-# The model counts an SM's cycles. These figures are fitted to choose well among an H100's times, and are not
+# The model counts an SM's cycles. These figures are fitted to choose well among an H200's times, and are not
 # the hardware's own.
-_SECOND_PIECE, _THIRD_PIECE = 13.0, 19.4  # as further columns
-_THREE_GROUPS, _THREE_STAGES, _TURNED = 1.17, 1.04, 1.06  # factors
-_SM_BYTES, _MEMORY_BYTES = 37.1, 1460.0  # what one SM takes in, and what the memory gives, in a cycle
-_MISSING_ROW = 0.556  # as loaded rows
-_TILE, _STORE = 924.0, 0.333  # to begin a tile, and to store each of its elements
-_SPLIT, _SPLIT_STORE = 5300.0, 0.00319  # to add the shares up, and for each of their elements
+_SECOND_PIECE, _THIRD_PIECE = 8.02, 16.1  # as further columns
+_THREE_GROUPS, _TURNED = 1.02, 1.08  # factors
+_CROWDING = 0.186  # how much longer a tile takes when every SM has one
+_SM_BYTES, _MEMORY_BYTES = 62.2, 2560.0  # what one SM takes in, and what the memory gives, in a cycle
+_MISSING_ROW, _THIN_PIECE = 0.483, 37.6  # as loaded rows. A thin piece is 16 wide
+_TILE, _STORE = 815.0, 0.191  # to begin a tile, and to store each of its elements
+_SPLIT, _SPLIT_STORE = 4360.0, 0.00401  # to add the shares up, and for each of their elements
 # What a second launch costs, and the least first one that hides the host's work for it.
 _LAUNCH, _LEAST_FIRST = 8_000, 100_000
 
@@ -55,13 +54,14 @@ def _count(tile: Tile, batch: int, m: int, n: int) -> int:
 def _cycles(tile: Tile, batch: int, m: int, n: int, k: int, programs: int) -> float:
     (height, width, turned, splits), (down, across) = tile, (n, m) if tile.turned else (m, n)
     columns = width + (0, _SECOND_PIECE, _THIRD_PIECE)[width.bit_count() - 1]
-    slowness = _THREE_GROUPS if height == 192 else _THREE_STAGES if width > 256 else 1
+    slowness = _THREE_GROUPS if height == 192 else 1
     missing = max(64 - down, 0) * height // 64 + max(width - across, 0)
     multiplying = height * columns / 2048 * slowness  # an SM does 2,048 multiply-adds a cycle
-    loading = (height + width + _MISSING_ROW * missing) * 2 / _SM_BYTES
+    loading = (height + width + _MISSING_ROW * missing + _THIN_PIECE * (width % 32 == 16)) * 2 / _SM_BYTES
     each = k / splits * _overlapped(multiplying, loading) + _TILE + _STORE * height * width
-    waves = cdiv(_count(tile, batch, m, n), programs)
-    whole = _overlapped(waves * each * (_TURNED if turned else 1), batch * (m + n) * k * 2 / _MEMORY_BYTES)
+    waves = cdiv(count := _count(tile, batch, m, n), programs)
+    busy = (waves + _CROWDING * count / programs) * each * (_TURNED if turned else 1)
+    whole = _overlapped(busy, batch * (m + n) * k * 2 / _MEMORY_BYTES)
     return whole + (_SPLIT + _SPLIT_STORE * splits * batch * m * n) * (splits > 1)
 
 
@@ -71,7 +71,7 @@ def _overlapped(first: float, second: float) -> float:
 
 
 def _tiles(batch: int, m: int, n: int, k: int, programs: int, may_split: bool) -> Iterator[Tile]:
-    for height in WIDTHS if k < _LONG_SUM else (64, 128):
+    for height in WIDTHS:
         for width, turned in product(WIDTHS[height], (False, True)):
             yield (tile := Tile(height, width, turned))
             splits = min(programs // _count(tile, batch, m, n), k // _FEWEST_TERMS, _MOST_SPLITS)
