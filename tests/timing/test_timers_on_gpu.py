@@ -1,5 +1,6 @@
 """The timers against work whose duration is known. Run these with the GPU to yourself."""
 
+import itertools
 import subprocess
 import sys
 from functools import partial
@@ -77,12 +78,15 @@ def test_work_on_another_stream_is_timed():
     assert timed(elsewhere)["time_us"] == pytest.approx(200, rel=0.03)
 
 
-def reader(megabytes):
-    """Times copies of one buffer into another, always the same two."""
-    x, out = torch.randn(2, megabytes << 19, dtype=torch.half, device="cuda")
+def reader(megabytes, sources=1):
+    """Times copies into one buffer, from each of the sources in turn."""
+    out, *xs = torch.randn(1 + sources, megabytes << 19, dtype=torch.half, device="cuda")
+    turns = itertools.cycle(xs)
 
     def time_us(policy="", **timing):
-        return timed(lambda: _read[(len(x) // 2048,)](out, x, policy), [x], **timing)["time_us"]
+        return timed(lambda: _read[(len(out) // 2048,)](out, next(turns), policy), xs, **timing)[
+            "time_us"
+        ]
 
     return time_us
 
@@ -92,10 +96,12 @@ def test_cold_is_slower_than_warm():
     assert time_us() > 1.05 * time_us(cache="warm")
 
 
+@pytest.mark.parametrize("megabytes", [1, 7])
 @pytest.mark.parametrize("timer", ["cupti", "do_bench"])
-def test_an_eviction_hint_cannot_keep_the_input_warm(timer):
-    time_us = reader(7)
-    assert 0.95 * time_us(timer=timer) < time_us("evict_last", timer=timer)
+def test_an_eviction_hint_cannot_keep_the_input_warm(timer, megabytes):
+    # The hint has a gain of its own, so both sides have it. The L2 cannot hold 200 MB of sources.
+    never_warm = reader(megabytes, sources=200 // megabytes)("evict_last", timer=timer)
+    assert 0.95 * never_warm < reader(megabytes)("evict_last", timer=timer)
 
 
 def test_without_cupti_the_graph_timer_takes_over(monkeypatch):
