@@ -105,14 +105,18 @@ def _tuning_for(group: int, k: torch.Tensor) -> tuple[int, int, int, int]:
         return _MODEST
     megabytes, crowding = k.nbytes / 2**20, len(k) * k.size(1) / processors(k.device)
     if k.size(3) <= 64:  # narrow keys need more programs to keep as many bytes under way
-        return 64, 4, 3, 2 if megabytes <= 32 else 3
+        if 1 < crowding <= 2:  # but here splitting would only load the SMs unevenly
+            return 128, 4, 3, 1
+        return (64, 4, 3, 2) if megabytes <= 32 else (32, 1, 4, 4)
     if group > 32 or megabytes <= 8:
         return 64, 4, 3, 1
     if 0.75 <= crowding <= 1:  # a program for each cache fills the GPU, and nothing needs merging
         return 128, 4, 3, 1
     if megabytes <= 96 and crowding < 0.25 and group <= 8:
         return 64, 2, 1, 4  # only loads without stages can tell the L2 to drop the keys and values first
-    return (64, 4, 3, 1) if megabytes <= 32 and crowding <= 1 else (32, 1, 3, 3)
+    if crowding > 2:
+        return 32, 2, 3, 3
+    return 64, 4, 3, 1 if megabytes <= 32 and crowding <= 1 else 2
 
 
 def kernel(
