@@ -1,8 +1,8 @@
 """y = x @ w.T, with the weight laid out as torch.nn.Linear keeps it.
 
 Up to about a hundred rows the work is reading the weight, and beyond that it is the tensor cores'. No one
-design is best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variants `tiled` and
-`persistent` leave the tiles to their caller, or to a search.
+design is best at both, so `kernel` has three, and fits each one's tiles to the sizes. The variants `tiled`
+and `persistent` leave the tiles to their caller, or to a search.
 """
 
 from typing import Any

@@ -153,7 +153,7 @@ def follow(example, names, really=False):
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"), prepend=os.pathsep)
     monkeypatch.syspath_prepend(tmp_path / "kernels")
     monkeypatch.syspath_prepend(tmp_path)
     yield Study(tmp_path)

@@ -12,6 +12,7 @@ from kernelgrid.checking.verdicts import judge
 from kernelgrid.config.document import read_documents
 from kernelgrid.config.model import parse_config
 from kernelgrid.contract import kernel_file
+from kernelgrid.planning.declarations import find_kernels
 from kernelgrid.planning.planner import make_plan, read_grids
 from kernelgrid.runner.cell import measure_cell
 from kernelgrid.runner.session import Session
@@ -61,7 +62,7 @@ def test_a_wrong_mapping_of_heads_is_caught_from_the_real_sizes_alone(tmp_path):
 
 def test_each_search_space_names_only_its_kernels_tunings_and_allows_their_defaults():
     config = parse_config(read_documents([EXAMPLE / "config.yaml", EXAMPLE / "search.yaml"], {}))
-    grids = read_grids(config, EXAMPLE, ROOT)
+    grids = read_grids(config, EXAMPLE, find_kernels(EXAMPLE, ROOT))
     assert len({grid.experiment.kernel for grid in grids}) == 6
     for grid in grids:
         (variant,) = grid.experiment.variants
@@ -70,7 +71,7 @@ def test_each_search_space_names_only_its_kernels_tunings_and_allows_their_defau
         if "launch" in defaults:  # attention hands these on to Triton
             defaults |= {"num_warps": 4, "num_stages": 2}
         default = {name: defaults[name] for name in grid.space.tuning(0)}
-        assert (variant, default) in grid.space.choices(grid.cases[0].case), grid.experiment.kernel
+        assert (variant, default) in grid.space.choices(next(iter(grid.cases)).case), grid.experiment.kernel
 
 
 @pytest.mark.gpu
