@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -66,6 +68,20 @@ def test_the_command_runs_the_earlier_cell_too_and_stops_in_the_debugger(study):
     done = shell(f"{row['command']} --debug", study.path, typed)
     assert done.returncode == 1 and done.stdout.startswith("after remembers 2x8"), done.stderr
     assert "('ratio', [2.0], torch.Size([4, 8]))" in done.stdout
+
+
+@pytest.mark.xdist_group("reproduce")
+def test_a_cell_from_before_an_upgrade_runs_with_todays_torch_and_says_so(study, tmp_path):
+    copy = shutil.copytree(study.path, tmp_path / "copy")
+    (file,) = copy.glob("results/cells/third/*.parquet")
+    command = failure(study, "third")["command"]
+    assert "was measured with" not in shell(command, copy).stderr
+    table = pq.read_table(file)
+    older = pc.replace_substring(table["spec_json"], str(torch.__version__), "2.1.0")
+    pq.write_table(table.set_column(table.column_names.index("spec_json"), "spec_json", older), file)
+    done = shell(command, copy)
+    assert f"was measured with torch 2.1.0, and now runs with {torch.__version__}." in done.stderr
+    assert done.returncode == 1 and "\nwrong: " in done.stdout, done.stderr
 
 
 @pytest.mark.xdist_group("reproduce")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernelgrid.paths import RESULTS, WORKFLOW
 from kernelgrid.planning.declarations import find_kernels
+from kernelgrid.planning.environment import installed_software
 from kernelgrid.spec import Cell, Plan, PlannedCell
 from kernelgrid.store import StoreError, read_table
 
@@ -62,3 +63,14 @@ def in_study(cells: list[Cell], study: Path) -> list[Cell]:
             raise StoreError(f"{study} has no kernels/{cell.case.kernel}.py")
         moved.append(replace(cell, source=replace(cell.source, path=path, files=(path,))))
     return moved
+
+
+def on_installed_software(cells: list[Cell]) -> list[Cell]:
+    """No result is stored, so other versions do no harm, and an upgrade may be the cure that is tried."""
+    stored, installed = cells[0].environment, installed_software()
+    here = replace(stored, torch=installed.torch, triton=installed.triton)
+    for name in ("torch", "triton"):
+        then, now = getattr(stored, name), getattr(here, name)
+        if then not in (now, now.partition("+")[0]):
+            print(f"The cell was measured with {name} {then}, and now runs with {now}.", file=sys.stderr)
+    return [replace(each, environment=here) for each in cells]

@@ -32,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kernelgrid.analysis.reproduction import locate, stored_cells
+    from kernelgrid.analysis.reproduction import locate, on_installed_software, stored_cells
     from kernelgrid.runner.client import WorkerError
     from kernelgrid.runner.libraries import import_libraries
 
     try:
         file, study = locate(arguments.cell, arguments.study)
-        *earlier, cell = stored_cells(file, study)
+        *earlier, cell = on_installed_software(stored_cells(file, study))
         save = arguments.save and arguments.save.expanduser().absolute()
         os.chdir(study)
         import_libraries(cell.environment)
