@@ -56,7 +56,7 @@ def test_the_stored_new_shapes_are_the_seeds_and_another_seed_draws_others(tmp_p
         return {(each["kernel"], "x".join(map(str, each["dims"].values()))) for each in experiments}
 
     stored = pd.read_parquet(REFERENCE / "fresh/validation.parquet")
-    shapes = drawn("20261231")
+    shapes = drawn("5005")
     assert Counter(kernel for kernel, _ in shapes) == {each.stem: 30 for each in ROOT.glob("kernels/*.py")}
     assert shapes == set(zip(stored["kernel"], stored["shape"], strict=True))
     assert not shapes & drawn("1")  # one that the tuning used
