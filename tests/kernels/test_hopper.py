@@ -36,7 +36,9 @@ def test_each_tile_is_exact_on_integers_and_stays_inside(tile):
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("tile", [Tile(64, 48, True, 7), Tile(128, 160, False, 2)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [Tile(64, 48, True, 7), Tile(128, 160, False, 2), Tile(64, 64, False, 40)], ids=str
+)
 def test_shared_sums_are_exact_on_integers(tile):
     for batch, m, n, k in [(1, 51, 1216, 2077), (3, 130, 331, 1000)]:
         a, b = (torch.randint(-1, 2, (batch, rows, k), device="cuda").half() for rows in (m, n))
@@ -95,7 +97,12 @@ def test_the_tile_fills_the_waves_of_132_processors(m, n, tile):
     assert [each for _, _, each in best_cover(1, m, n, 4096, 132)] == [tile]
 
 
-TWO_LAUNCHES = [(1, 1024, 11008, 4096), (1, 14331, 1000, 4096), (2, 300, 28661, 4100)]
+def test_rows_that_straddle_sectors_get_a_tile_that_loads_less():
+    aligned, straddling = (best_cover(6, 1000, 1000, k, 132)[0][2] for k in (2720, 2712))
+    assert 1 / straddling.height + 1 / straddling.width < 1 / aligned.height + 1 / aligned.width
+
+
+TWO_LAUNCHES = [(1, 1024, 11008, 4096), (1, 14503, 1000, 4096), (2, 300, 28661, 4100)]
 
 
 @pytest.mark.parametrize(("batch", "m", "n", "k"), TWO_LAUNCHES)

@@ -82,6 +82,26 @@ def test_linear_with_its_sums_split():
     assert_right("linear", {"M": 3, "N": 5, "K": 2077}, "bfloat16", {"design": "pipelined"})
 
 
+@pytest.mark.parametrize("tuning", [{}, {"block_m": 192, "block_n": 80, "turned": True, "splits": 3}])
+def test_linears_persistent_variant_is_exact_on_integers(tuning):
+    x, w = (torch.randint(-1, 2, (rows, 130), device=DEVICE).half() for rows in (70, 200))
+    assert torch.equal(module("linear").persistent(x, w, **tuning).float(), x.float() @ w.float().T)
+
+
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        {"block_m": 64},
+        {"block_m": 64, "block_n": 320},
+        {"splits": 2},
+        {"block_m": 64, "block_n": 64, "splits": 0},
+    ],
+)
+def test_linears_persistent_variant_refuses_a_tile_that_it_lacks_on_any_device(tuning):
+    with pytest.raises(ValueError, match="block_n for its block_m"):
+        module("linear").persistent(*torch.ones(2, 4, 16, device=DEVICE).half(), **tuning)
+
+
 heads = st.sampled_from([(1, 1), (4, 2), (3, 1)])
 widths = st.sampled_from([8, 24, 64])
 

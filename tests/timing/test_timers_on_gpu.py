@@ -84,9 +84,7 @@ def reader(megabytes, sources=1):
     turns = itertools.cycle(xs)
 
     def time_us(policy="", **timing):
-        return timed(lambda: _read[(len(out) // 2048,)](out, next(turns), policy), xs, **timing)[
-            "time_us"
-        ]
+        return timed(lambda: _read[(len(out) // 2048,)](out, next(turns), policy), xs, **timing)["time_us"]
 
     return time_us
 

@@ -19,15 +19,16 @@ WIDTHS = {
 }
 _MOST_SPLITS, _FEWEST_TERMS = 16, 256  # of a sum, and in each of its shares
 
-# The model counts an SM's cycles. These figures are fitted to choose well among an H200's times, and are not
-# the hardware's own.
-_SECOND_PIECE, _THIRD_PIECE = 8.02, 16.1  # as further columns
-_THREE_GROUPS, _TURNED = 1.02, 1.08  # factors
-_CROWDING = 0.186  # how much longer a tile takes when every SM has one
-_SM_BYTES, _MEMORY_BYTES = 62.2, 2560.0  # what one SM takes in, and what the memory gives, in a cycle
-_MISSING_ROW, _THIN_PIECE = 0.483, 37.6  # as loaded rows. A thin piece is 16 wide
-_TILE, _STORE = 815.0, 0.191  # to begin a tile, and to store each of its elements
-_SPLIT, _SPLIT_STORE = 4360.0, 0.00401  # to add the shares up, and for each of their elements
+# The model counts an SM's cycles. These figures are fitted to choose well among an H100's and an H200's
+# times, and are not the hardware's own.
+_SECOND_PIECE, _THIRD_PIECE = 6.8, 14.0  # as further columns
+_THREE_GROUPS, _TURNED = 1.01, 1.09  # factors
+_CROWDING = 0.244  # how much longer a tile takes when every SM has one
+_SM_BYTES, _MEMORY_BYTES = 66.0, 2400.0  # what one SM takes in, and what the memory gives, in a cycle
+_MISSING_ROW, _THIN_PIECE = 0.613, 24.2  # as loaded rows. A thin piece is 16 wide
+_STRADDLING = 2.18  # the factor on loads where every other row begins in the middle of a 32-byte sector
+_TILE, _PIECE, _STORE = 31.0, 241.0, 0.105  # for a tile, for each further piece, and for each element
+_SPLIT, _SPLIT_STORE = 3910.0, 0.00488  # to add the shares up, and for each of their elements
 # What a second launch costs, and the least first one that hides the host's work for it.
 _LAUNCH, _LEAST_FIRST = 8_000, 100_000
 
@@ -57,8 +58,10 @@ def _cycles(tile: Tile, batch: int, m: int, n: int, k: int, programs: int) -> fl
     slowness = _THREE_GROUPS if height == 192 else 1
     missing = max(64 - down, 0) * height // 64 + max(width - across, 0)
     multiplying = height * columns / 2048 * slowness  # an SM does 2,048 multiply-adds a cycle
-    loading = (height + width + _MISSING_ROW * missing + _THIN_PIECE * (width % 32 == 16)) * 2 / _SM_BYTES
-    each = k / splits * _overlapped(multiplying, loading) + _TILE + _STORE * height * width
+    rows = height + width + _MISSING_ROW * missing + _THIN_PIECE * (width % 32 == 16)
+    loading = rows * 2 / _SM_BYTES * (_STRADDLING if k % 16 == 8 else 1)
+    ending = _TILE + _PIECE * (width.bit_count() - 1) + _STORE * height * width
+    each = k / splits * _overlapped(multiplying, loading) + ending
     waves = cdiv(count := _count(tile, batch, m, n), programs)
     busy = (waves + _CROWDING * count / programs) * each * (_TURNED if turned else 1)
     whole = _overlapped(busy, batch * (m + n) * k * 2 / _MEMORY_BYTES)
