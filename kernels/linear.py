@@ -98,6 +98,14 @@ def _streaming(x: torch.Tensor, w: torch.Tensor) -> Any:
     return out
 
 
+def _check_tile(tile: Tile) -> None:
+    if not all(isinstance(each, int) for each in tile) or tile.splits < 1:
+        raise ValueError(f"needs whole sizes, true or false for turned, and at least one split, not {tile}")
+    if not has_tile(tile.height, tile.width):
+        given = f"{tile.height} and {tile.width}"
+        raise ValueError(f"a tuning needs a block_m with one of its block_n, {WIDTHS}, and not {given}")
+
+
 def persistent(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -112,9 +120,8 @@ def persistent(
     If `turned`, `block_m` counts the weight's rows. Without a tile, a model of the time makes every choice.
     """
     _check(x, w)
-    tile = Tile(block_m, block_n, turned, splits)
-    if tile != Tile(0, 0) and not (has_tile(block_m, block_n) and splits > 0):
-        raise ValueError(f"needs at least one split, and one of these block_n for its block_m: {WIDTHS}")
+    if (tile := Tile(block_m, block_n, turned, splits)) != Tile(0, 0):
+        _check_tile(tile)
     if not hopper.suits(x, w):
         return _pipelined(x, w)
     out = _result(x, w)

@@ -89,16 +89,17 @@ def test_linears_persistent_variant_is_exact_on_integers(tuning):
 
 
 @pytest.mark.parametrize(
-    "tuning",
+    ("tuning", "said"),
     [
-        {"block_m": 64},
-        {"block_m": 64, "block_n": 320},
-        {"splits": 2},
-        {"block_m": 64, "block_n": 64, "splits": 0},
+        ({"block_m": 64, "block_n": 320}, "and not 64 and 320"),
+        ({"splits": 2}, "needs a block_m"),
+        ({"block_m": 64, "block_n": 64, "splits": 0}, "splits=0"),
+        ({"block_m": 64.0, "block_n": 64}, "height=64.0"),
+        ({"block_m": 64, "block_n": 64, "turned": "no"}, "turned='no'"),
     ],
 )
-def test_linears_persistent_variant_refuses_a_tile_that_it_lacks_on_any_device(tuning):
-    with pytest.raises(ValueError, match="block_n for its block_m"):
+def test_linears_persistent_variant_refuses_a_bad_tile_on_any_device(tuning, said):
+    with pytest.raises(ValueError, match=said):
         module("linear").persistent(*torch.ones(2, 4, 16, device=DEVICE).half(), **tuning)
 
 
