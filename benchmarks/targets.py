@@ -109,8 +109,8 @@ def products(best: pd.DataFrame) -> Iterator[Row]:
 
 
 def operators(best: pd.DataFrame) -> Iterator[Row]:
-    """The cases of examples/transformer, but for those that come from the model's tables."""
-    cases = best[~best["experiment"].isin(["prefill", "decode"])]
+    """The cases of examples/transformer, without the model's tables, or ignored labels, which save work."""
+    cases = best[~best["experiment"].isin(["prefill", "decode", "padded"])]
     for kernel, backward, mean, worst in _OPERATORS:
         own = cases[(cases["kernel"] == kernel) & (cases["case"].str.contains("backward") == backward)]
         yield mean_and_worst(kernel + ", with backward" * backward, mean, worst, own["speedup"])
