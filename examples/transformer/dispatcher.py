@@ -5,7 +5,7 @@ Under "<=" the first bound that the size does not exceed is taken, and None stan
 """
 
 MADE_FOR = {
-    'GPU': 'NVIDIA H200',
+    'GPU': 'NVIDIA H100 80GB HBM3',
     'Driver': '580.178.04',
     'torch': '2.11.0+cu130',
     'Triton': '3.6.0',
@@ -25,7 +25,7 @@ MEASURED = {
     },
     'cross_entropy': {
         'distribution': ['normal'],
-        'ignored': [0.0],
+        'ignored': [0.0, 0.25],
         'dtype': ['bfloat16'],
         'backward': [True],
         'M': [8192],
@@ -65,7 +65,7 @@ MEASURED = {
     'softmax': {
         'distribution': ['normal'],
         'dtype': ['bfloat16'],
-        'backward': [False],
+        'backward': [False, True],
         'M': [8, 4096, 16384],
         'N': [4096, 128256],
     },
@@ -83,7 +83,7 @@ FROM_AUTOTUNER = {
 
 TUNINGS = {
     'attention': [{}],
-    'cross_entropy': [{}],
+    'cross_entropy': [{'block': 4096, 'num_warps': 8}],
     'decode_attention': [{}],
     'linear': [{}],
     'linear.tiled': [
