@@ -23,7 +23,7 @@ def test_the_docs_show_the_table_that_the_reference_runs_give():
 
 def test_a_run_without_the_transformer_has_no_figure_for_its_targets():
     rows = output_of("targets.py", REFERENCE.with_name("h100"), REFERENCE).splitlines()
-    assert "| softmax | 1.3× on average | no figure |" in "\n".join(rows)
+    assert "`--cores 8` | 120 s | no figure |" in "\n".join(rows)
     assert "| 172 of" in rows[2] and "nan" not in "".join(rows)
 
 
@@ -55,7 +55,7 @@ def test_the_stored_new_shapes_are_the_seeds_and_another_seed_draws_others(tmp_p
         experiments = yaml.safe_load((tmp_path / seed / "config.yaml").read_text())["experiments"]
         return {(each["kernel"], "x".join(map(str, each["dims"].values()))) for each in experiments}
 
-    stored = pd.read_parquet(REFERENCE / "fresh/validation.parquet")
+    stored = pd.read_parquet(REFERENCE.with_name("h100") / "fresh/validation.parquet")
     shapes = drawn("5005")
     assert Counter(kernel for kernel, _ in shapes) == {each.stem: 30 for each in ROOT.glob("kernels/*.py")}
     assert shapes == set(zip(stored["kernel"], stored["shape"], strict=True))

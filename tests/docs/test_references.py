@@ -55,8 +55,8 @@ def figures_of(run):
 
 
 def test_the_readmes_figures_are_the_reference_runs():
-    run = ROOT / "results/reference/h200"
-    own, fresh = figures_of(run) | figures_of(run / "transformer"), figures_of(run / "fresh")
+    h100, h200 = (ROOT / "results/reference" / each for each in ("h100", "h200"))
+    own, fresh = figures_of(h200) | figures_of(h100 / "transformer"), figures_of(h100 / "fresh")
     rows = [(name, *own[name], *fresh[name][:2]) for name in own]
     assert len(rows) == len(list((ROOT / "kernels").glob("*.py")))
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
