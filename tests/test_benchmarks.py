@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -21,8 +22,11 @@ def test_the_docs_show_the_table_that_the_reference_runs_give():
     assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8")
 
 
-def test_a_run_without_the_transformer_has_no_figure_for_its_targets():
-    rows = output_of("targets.py", REFERENCE.with_name("h100"), REFERENCE).splitlines()
+def test_a_run_without_the_transformer_has_no_figure_for_its_targets(tmp_path):
+    grid = shutil.copytree(REFERENCE.with_name("h100"), tmp_path / "h100")
+    shutil.rmtree(grid / "transformer")
+    rows = output_of("targets.py", grid, REFERENCE).splitlines()
+    assert "| softmax | 1.3× on average | no figure |" in "\n".join(rows)
     assert "`--cores 8` | 120 s | no figure |" in "\n".join(rows)
     assert "| 172 of" in rows[2] and "nan" not in "".join(rows)
 
