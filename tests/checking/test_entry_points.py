@@ -76,6 +76,15 @@ def kernel(x, w, last={}):
         False,
         "ok",
     ),
+    "many results kept by a sample of the values": (
+        """
+def inputs(case): return (draw(case),)
+def reference(x): return x * 2
+def kernel(x, kept={}): return kept.setdefault(tuple(x.flatten()[::32].tolist()), x * 2).clone()
+""",
+        False,
+        "wrong",
+    ),
     "a remembered result": (
         """
 def inputs(case): return (draw(case),)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import kernelgrid
 from cells import DEVICE, bundled, kernel_file, make_cell
 from edge_runs import outcome, probe, probes_of
 from exhibits import family, formula
@@ -248,6 +249,21 @@ def test_each_named_size_but_a_heads_becomes_65536():
         dims = cases[f"positions_{name}_65536"]
         assert dims[name] >= 65536 and dims["H"] % dims["H_kv"] == 0
     assert "positions_D_65536" not in cases
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_norm_may_round_before_its_weight_but_not_square_in_half_precision(dtype):
+    def norm(x, weight, squared_in=torch.float32):
+        scale = (x.to(squared_in).square().float().mean(-1, keepdim=True) + 1e-6).rsqrt()
+        return (x * scale).to(x.dtype) * weight
+
+    def reference(x, weight):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(16, 512, dtype=dtype, device=DEVICE), torch.randn(512, dtype=dtype, device=DEVICE)
+    assert kernelgrid.check(norm, reference, *inputs, edges=True)
+    assert not kernelgrid.check(norm, reference, *inputs, edges=True, tuning={"squared_in": torch.float16})
 
 
 def test_check_runs_the_probes_on_a_callers_own_inputs():

@@ -16,7 +16,7 @@ from kernelgrid.backend.tensors import copy_of, with_own_generators
 from kernelgrid.checking.bias import check_bias
 from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner, compared, outputs_of
 from kernelgrid.checking.relaunch import check_again
-from kernelgrid.checking.stale_results import call_on_other_values, call_with_a_part_changed
+from kernelgrid.checking.stale_results import call_with_a_part_changed, require_new_results
 from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.compat.bare_pointers import accept_bare_pointers
@@ -144,7 +144,7 @@ def _check_later_calls(
     earlier_bits = []
     if assess(progress.row):  # or the first check says more than this would
         if fresh is None:
-            call_on_other_values(runner, trial, progress.row)
+            require_new_results(runner, trial, progress.row)
         earlier_bits = call_with_a_part_changed(runner, trial)
     checks, repeatable, launches = check_again(runner, trial, kind, patient)
     for index, check in enumerate(checks):

@@ -5,9 +5,7 @@ Values that we make up might not be valid for the kernel, so it may raise on the
 
 from contextlib import suppress
 
-import torch
-
-from kernelgrid.backend.tensors import Inputs, copy_of, extent, fingerprint, floats_in, map_tensors
+from kernelgrid.backend.tensors import Inputs, copy_of, extent, fingerprint, floats_in
 from kernelgrid.checking.guarded_runner import LATER_FILL, GuardedRunner, compared
 from kernelgrid.checking.trial import Trial, prepare_trial
 from kernelgrid.checking.verdicts import Row, assess
@@ -36,21 +34,27 @@ def _halve_a_part(inputs: Inputs) -> None:
             part.copy_(part.double() / 2)
 
 
-def call_on_other_values(runner: GuardedRunner, trial: Trial, row: Row) -> None:
-    """Stands in for a fresh draw, at new addresses. Raises KernelFault if even this changes no result."""
+def require_new_results(runner: GuardedRunner, trial: Trial, row: Row) -> None:
+    """Stands in for a fresh draw, at new addresses. Raises KernelFault if a change changes no result.
 
-    def other(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.numel() < 2 or 0 in tensor.stride():
-            return tensor
-        return tensor.copy_((0.75 * tensor.float()).flatten().roll(1).view(tensor.shape))
-
-    before, is_stale = fingerprint(runner.outputs), False
-    occupied, runner.buffers = runner.buffers, {}
-    with suppress(Exception):
-        changed = map_tensors(other, copy_of(trial.inputs))
-        if fingerprint(outputs := runner.call(trial, LATER_FILL, changed)) == before:
-            checks = compared(outputs, prepare_trial(runner.operation, changed, made_up=True), CallKind.FRESH)
-            is_stale = assess(row | {"checks": checks}).status == "wrong"
+    A kernel that remembers many calls gets past a change of all values, but not past that of a part.
+    """
+    before, occupied, runner.buffers = fingerprint(runner.outputs), runner.buffers, {}
+    for change, what in ((_halve_a_part, "with a part of an input changed"), (_roll, "for other values")):
+        is_stale = False
+        with suppress(Exception):
+            change(changed := copy_of(trial.inputs))
+            if fingerprint(outputs := runner.call(trial, LATER_FILL, changed)) == before:
+                truth = prepare_trial(runner.operation, changed, made_up=True)
+                is_stale = (
+                    assess(row | {"checks": compared(outputs, truth, CallKind.FRESH)}).status == "wrong"
+                )
+        if is_stale:
+            raise KernelFault(f"gave the same result {what}, where the reference does not")
     occupied.clear()
-    if is_stale:
-        raise KernelFault("gave the same result for other values, where the reference does not")
+
+
+def _roll(inputs: Inputs) -> None:
+    for tensor in floats_in(inputs):
+        if tensor.numel() > 1 and 0 not in tensor.stride():
+            tensor.copy_((0.75 * tensor.float()).flatten().roll(1).view(tensor.shape))

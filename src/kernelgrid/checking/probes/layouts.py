@@ -109,17 +109,18 @@ def _decades(info: torch.finfo) -> float:
     return min(30.0, 0.78 * math.log10(info.max))
 
 
-def _ramp(x: torch.Tensor, info: torch.finfo, length: int) -> torch.Tensor:
-    return torch.logspace(-_decades(info), _decades(info), length, dtype=x.dtype, device=x.device)
+def _ramp(x: torch.Tensor, decades: float, length: int) -> torch.Tensor:
+    return torch.logspace(-decades, decades, length, dtype=x.dtype, device=x.device)
 
 
 def _mixed_rows(x: torch.Tensor, info: torch.finfo, position: int) -> torch.Tensor:
     rows = x.view(-1, x.shape[-1])
-    return x if position else (rows * _ramp(x, info, len(rows))[:, None]).view(x.shape)
+    return x if position else (rows * _ramp(x, _decades(info), len(rows))[:, None]).view(x.shape)
 
 
 def _mixed_columns(x: torch.Tensor, info: torch.finfo, position: int) -> torch.Tensor:
-    ramp = _ramp(x, info, x.shape[-1])
+    """A row's least scale over its greatest is a normal number, so that a normalised row fits the dtype."""
+    ramp = _ramp(x, -math.log10(max(info.smallest_normal, 1e-38)) / 2, x.shape[-1])
     return x / ramp if position else x * ramp
 
 
