@@ -6,6 +6,7 @@ They take turns, called from Python and as CUDA graphs. It needs a GPU with 50 G
 
 import argparse
 import json
+import random
 import statistics
 import sys
 import time
@@ -115,9 +116,10 @@ def graphed(call: Call) -> Call:
 
 
 def by_turns_us(calls: dict[str, Call], turns: int, each_turn: int) -> dict[str, float]:
+    """In a new order each time, because the power that one draws sets the clock that the next one meets."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(turns):
-        for name in list(calls)[:: -1 if turn % 2 else 1]:
+        for name in random.Random(turn).sample(list(calls), len(calls)):
             calls[name]()
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -145,8 +147,8 @@ def step_figures(names: list[str], modes: list[str], layers: int) -> Iterator[tu
         truth = calls["torch"]().float()
         errors = {way: float((call().float() - truth).norm() / truth.norm()) for way, call in calls.items()}
         each_turn = 1 if STEPS[name][1] > 1000 else 4
-        called = by_turns_us(calls, 4, 1)
-        in_graphs = by_turns_us({way: graphed(call) for way, call in calls.items()}, 6, each_turn)
+        called = by_turns_us(calls, 7, 1)
+        in_graphs = by_turns_us({way: graphed(call) for way, call in calls.items()}, 9, each_turn)
         yield name, {"bytes": nbytes, "called_us": called, "graph_us": in_graphs, "logits_differ": errors}
         del step, calls
         torch.cuda.empty_cache()
