@@ -158,6 +158,8 @@ MATMUL = {"main_programs": 132, "main_threads": 384, "main_registers": 168, "mai
         ({}, {"main_programs": 13_200}, "other_grid"),
         ({}, {"main_threads": 128}, "other_threads"),
         ({"main_shared_bytes": 100_000}, {}, "shorter_pipeline"),
+        ({"main_cluster": 1}, {"main_cluster": 2}, "no_clusters"),
+        ({"main_cluster": 2}, {"main_cluster": 2}, "inner_loop"),
         ({}, {"kernels_per_call": 3, "main_share": 0.5}, "other_steps"),
         ({"kernels_per_call": 2, "main_share": 0.5}, {}, "extra_kernels"),
         ({}, {"main_programs": None}, "unknown"),

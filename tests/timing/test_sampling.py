@@ -169,8 +169,8 @@ def test_a_graphs_gap_is_its_time_per_kernel_less_the_traced_one(monkeypatch, ch
 def test_a_row_describes_the_kernel_in_which_the_call_spends_most_time(gpu):
     def call():
         gpu.run(40, "longest")
-        gpu.run(25, "main", footprint=(40, 1, 1, 1, 32, 1, 1, 0, 0))
-        gpu.run(35, "main", footprint=(40, 2, 3, 5, 32, 4, 2, 16, 2048))
+        gpu.run(25, "main", footprint=(40, 1, 1, 1, 32, 1, 1, 0, 0, 0, 0, 0))
+        gpu.run(35, "main", footprint=(40, 2, 3, 5, 32, 4, 2, 16, 2048, 2, 1, 1))
 
     [row], _ = timing.time_providers(TimingSetup(stand_in()), {"kernel": call})
     assert row["kernels_per_call"] == 3
@@ -182,6 +182,7 @@ def test_a_row_describes_the_kernel_in_which_the_call_spends_most_time(gpu):
         "threads": 256,
         "registers": 40,
         "shared_bytes": 2064,
+        "cluster": 2,
     }
 
 

@@ -312,6 +312,14 @@ def _difference(case: Facts, rival: Facts, lost_us: float) -> Cause:
         least, most = sorted((getattr(case, name), getattr(rival, name)))
         return bool(most > _UNLIKE * least)
 
+    in_clusters = f"{who} runs in clusters of {rival.main_cluster:.0f} programs, which can share each load."
+    lacks_clusters = case.main_cluster < rival.main_cluster
+    for name, level in (("dram_bytes", "the memory"), ("l2_bytes", "the L2")):
+        if (ratio := getattr(case, name) / max(getattr(rival, name), 1)) > _UNLIKE:
+            evidence = f"Nsight Compute counted {ratio:.1f} times {who}'s traffic at {level}."
+            evidence += f" {in_clusters}" * lacks_clusters
+            advice = "Use larger or squarer tiles, so that each value is loaded fewer times."
+            return cause("more_traffic", f"more traffic at {level} than the rival", evidence, advice)
     if rival.kernels_per_call > case.kernels_per_call and rival.main_share < FAR:
         evidence = f"{who} spreads the work over {rival.kernels_per_call:,.0f} launches, and is still faster."
         advice = "See in a profile what those do: a second pass can give the first more programs."
@@ -334,6 +342,9 @@ def _difference(case: Facts, rival: Facts, lost_us: float) -> Cause:
         ours, theirs = (each.main_shared_bytes / 1024 for each in (case, rival))
         evidence = f"A program takes {ours:.0f} KiB of shared memory, and {theirs:.0f} KiB in {who}."
         return cause("shorter_pipeline", "less data in flight than the rival", evidence, "Raise num_stages.")
+    if lacks_clusters:
+        advice = f"Try num_ctas={rival.main_cluster:.0f}. Nsight Compute can count the L2's traffic for both."
+        return cause("no_clusters", "the rival runs in clusters", f"{grids} {in_clusters}", advice, "ncu")
     return cause(
         "inner_loop",
         "the same launch, with slower programs",

@@ -45,19 +45,20 @@ _PERCENTS = {
     "l2_percent": "lts__throughput.avg.pct_of_peak_sustained_elapsed",
     "achieved_occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
 }
+_TRAFFIC = {"dram_bytes": r"^dram__bytes_(op_)?(read|write)\.sum$", "l2_bytes": r"^lts__t_bytes\.sum$"}
 _BYTES = {f"{prefix}byte": 1000**power for power, prefix in enumerate(["", "K", "M", "G", "T"])}
 _FILE = re.compile(r"-([0-9a-f]+)(?:_\w+)?(\.[\w-]+)?\.ncu\.csv$")
 
 
 def read_counters(paths: Iterable[Path] = ()) -> pd.DataFrame:
-    """A row for each profiled `cell`: the whole call's `dram_bytes`, and its longest launch's percentages.
+    """A row for each profiled `cell`: the whole call's traffic, and its longest launch's percentages.
 
     A rival's row is called CELL.PROVIDER.
     """
     rows = {
         named[1] + (named[2] or ""): _counters(path) for path in paths if (named := _FILE.search(path.name))
     }
-    return pd.DataFrame(rows.values(), pd.Index(list(rows), object), ["dram_bytes", *_PERCENTS], dtype=float)
+    return pd.DataFrame(rows.values(), pd.Index(list(rows), object), [*_TRAFFIC, *_PERCENTS], dtype=float)
 
 
 def _counters(path: Path) -> dict[str, float]:
@@ -66,8 +67,11 @@ def _counters(path: Path) -> dict[str, float]:
         units = pd.read_csv(path, nrows=1).iloc[0]
         launches = pd.read_csv(path, skiprows=[1], thousands=",").apply(pd.to_numeric, errors="coerce")
         longest = launches.loc[launches["gpu__time_duration.sum"].idxmax()]
-        moved = launches.filter(regex=r"^dram__bytes_(op_)?(read|write)\.sum$").sum()
-        dram_bytes = sum(amount * _BYTES[units[name]] for name, amount in moved.items())
+        traffic = {
+            name: sum(amount * _BYTES[units[metric]] for metric, amount in moved.items())
+            for name, pattern in _TRAFFIC.items()
+            if len(moved := launches.filter(regex=pattern).sum())
+        }
     except (OSError, ValueError, LookupError):
         return {}
-    return {"dram_bytes": dram_bytes} | {name: longest.get(metric) for name, metric in _PERCENTS.items()}
+    return traffic | {name: longest.get(metric) for name, metric in _PERCENTS.items()}

@@ -34,7 +34,7 @@ _OPTIONS = (
     *("--target-processes", "application-only"),  # and Triton's compilers
     *(word for section in _SECTIONS for word in ("--section", section)),
     # By pattern, because GB202 calls them dram__bytes_op_read and dram__bytes_op_write.
-    *("--metrics", "regex:^dram__bytes_(op_)?(read|write).sum$"),
+    *("--metrics", "regex:^(dram__bytes_(op_)?(read|write)|lts__t_bytes).sum$"),
 )
 # ncu saves and restores the GPU's memory around each of some twenty replays of every launch.
 _REPLAYS_S = 300

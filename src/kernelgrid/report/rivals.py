@@ -16,6 +16,7 @@ _FACTS: dict[str, Callable[[Facts], str]] = {
     "Launches": lambda each: formats.whole(each.kernels_per_call),
     "Programs": lambda each: formats.whole(each.main_programs),
     "Threads": lambda each: formats.whole(each.main_threads),
+    "Programs in a cluster": lambda each: formats.whole(each.main_cluster),
     "Registers": lambda each: formats.whole(each.main_registers),
     "Shared memory (KiB)": lambda each: formats.whole(each.main_shared_bytes / 1024),
     "Occupancy": lambda each: formats.percent(32 * each.working_warps / each.sm_threads),
@@ -23,6 +24,7 @@ _FACTS: dict[str, Callable[[Facts], str]] = {
     "SM throughput": lambda each: formats.percent(each.sm_percent / 100),
     "L1 throughput": lambda each: formats.percent(each.l1_percent / 100),
     "L2 throughput": lambda each: formats.percent(each.l2_percent / 100),
+    "L2 traffic": lambda each: formats.size(each.l2_bytes),
     "Memory traffic": lambda each: formats.size(each.dram_bytes),
     "Main kernel": lambda each: formats.shorten(each.main_kernel, 80),
 }

@@ -70,10 +70,11 @@ TIMES = [
     ("main_kernel", TEXT),  # the one in which a call spends most of its time
     ("main_launches", COUNT),
     ("main_share", REAL),
-    ("main_programs", COUNT),  # this and the next three: of its longest launch
+    ("main_programs", COUNT),  # this and the next four: of its longest launch
     ("main_threads", COUNT),
     ("main_registers", COUNT),
     ("main_shared_bytes", COUNT),
+    ("main_cluster", COUNT),  # programs that run together and can share their loads
     ("sms", COUNT),  # the GPU's multiprocessors, and what each holds
     ("sm_threads", COUNT),
     ("sm_registers", COUNT),

@@ -22,7 +22,7 @@ _DETACHES_SAFELY = (12, 6)  # before that, attaching again crashes a process tha
 _COPY, _FILL, _KERNEL = 1, 2, 10  # CUpti_ActivityKind
 # Start, end, stream and correlation id; for a kernel also the address of its name.
 _KERNEL_FIELDS, _TRANSFER_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ"), struct.Struct("=16xQQ8xII")
-_FOOTPRINT = struct.Struct("=6xH44x8I")
+_FOOTPRINT = struct.Struct("=6xH44x8I92x3I")
 # Some 20,000 records. A buffer that does not fill up comes back on our thread, when we ask for it.
 _BUFFER_BYTES = 4 << 20
 _FLUSH_FORCED = 1
@@ -41,7 +41,7 @@ class Activity(NamedTuple):
     stream: int
     start_ns: int
     end_ns: int
-    # From CUPTI only: registers, the grid's three sizes, the block's, and static and dynamic shared bytes.
+    # From CUPTI only: registers, the grid, the block, static and dynamic shared bytes, and the cluster.
     footprint: tuple[int, ...] = ()
 
 

@@ -75,6 +75,7 @@ def main_kernel(call: list[Activity]) -> dict[str, Any]:
             "main_registers": footprint[0],
             "main_programs": math.prod(footprint[1:4]),
             "main_threads": math.prod(footprint[4:7]),
-            "main_shared_bytes": sum(footprint[7:]),
+            "main_shared_bytes": sum(footprint[7:9]),
+            "main_cluster": math.prod(footprint[9:]) or 1,
         }
     return columns
