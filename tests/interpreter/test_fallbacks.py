@@ -132,6 +132,22 @@ FALLING_BACK = {
         kernel = Layer()
     """,
     "and, or": "kernel = lambda x: (x.is_cuda and neg or slow)(x)",
+    "a custom operator's CUDA kernel": """
+        @torch.library.custom_op("fallbacks::for_cuda", mutates_args=())
+        def operator(x: torch.Tensor) -> torch.Tensor:
+            return -x
+
+        operator.register_kernel("cuda")(neg)
+        kernel = lambda x: operator(x)
+    """,
+    "a caught exception": """
+        def kernel(x):
+            try:
+                torch.cuda.current_stream()
+                return neg(x)
+            except Exception:
+                return -x
+    """,
     "a caught assertion": """
         def kernel(x):
             try:
@@ -150,6 +166,27 @@ INNOCENT = {
     "a fallback for small sizes": "kernel = lambda x: neg(x) if x.numel() > 8 else -x",
     "a launch in the interpreter": """
         kernel = lambda x: neg(x) if x.is_cuda or triton.knobs.runtime.interpret else -x
+    """,
+    "a launch, and another for a third device": """
+        def kernel(x):
+            if x.is_cuda or triton.knobs.runtime.interpret:
+                y = neg(x)
+            elif x.device.type == "xpu":
+                y = neg(x.contiguous())
+            else:
+                y = -x
+            return y
+    """,
+    "a launch whose grid a GPU would take from the compiled kernel": """
+        def kernel(x):
+            programs = _neg.warmup(x, x, 1, grid=(1,)).n_regs if x.is_cuda else 1
+            _neg[(programs,)](out := torch.empty_like(x), x, x.numel())
+            return out
+    """,
+    "a launch that is chosen first": """
+        def kernel(x):
+            chosen = neg if x.is_cuda or triton.knobs.runtime.interpret else slow
+            return chosen(x)
     """,
     "an early return for empty inputs": """
         def kernel(x):
@@ -177,6 +214,41 @@ def test_a_kernel_that_never_ran_needs_a_gpu(tmp_path, how):
     verdict = kernelgrid.check(module.kernel, torch.neg, torch.randn(8))
     assert verdict.status == "skipped", verdict.reason
     assert verdict.reason.startswith("needs a GPU: no Triton kernel was launched")
+
+
+LEAVING_OUT = {
+    "a second step": "kernel = lambda x: neg(y) if (y := neg(-x)).is_cuda else -y",
+    "a first step": """
+        def kernel(x):
+            if x.is_cuda:
+                y = neg(x)
+            else:
+                y = -x
+            return neg(-y)
+    """,
+    "the backward pass": """
+        class Neg(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return neg(x)
+
+            @staticmethod
+            def backward(ctx, grad):
+                if not grad.is_cuda:
+                    return -grad
+                return neg(grad)
+
+        kernel = Neg.apply
+    """,
+}
+
+
+@pytest.mark.parametrize("how", LEAVING_OUT)
+def test_one_launch_does_not_stand_for_another_that_was_left_out(tmp_path, how):
+    module = load(str(written(tmp_path, LEAVING_OUT[how]))).module
+    verdict = kernelgrid.check(module.kernel, torch.neg, torch.randn(8), backward="backward" in how)
+    assert (verdict.status, "was left out, because of `" in verdict.reason) == ("skipped", True), (
+        verdict.reason
+    )
 
 
 def test_a_study_names_the_condition_and_its_line(tmp_path):

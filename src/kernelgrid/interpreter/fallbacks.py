@@ -3,6 +3,9 @@
 The rule: a call launched nothing, and its code has a condition on the device with a branch that leads to
 a Triton kernel and one that neither does nor raises. Its code is the functions that ran, and whatever
 defined them or the names that they use, as `kernel = fast if torch.cuda.is_available() else slow` does.
+
+A call that did launch something may still have left out a step, such as its backward pass. There the
+condition must lie in a function that ran, and both of its branches must work on that function's tensors.
 """
 
 import ast
@@ -13,20 +16,24 @@ import inspect
 import linecache
 import re
 import sys
+import traceback
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.jit import KernelInterface
 
 Scope = Mapping[str, Any]
 Branch = list[ast.AST]
+Place = tuple[int, int]  # a line and a column
+Condition = tuple[Any, ast.expr | str, list[Branch]]  # a node, its test or words for that, and its branches
 
 _FRAMEWORKS = {"torch", "triton", "numpy", "sympy", "kernelgrid", *sys.stdlib_module_names}
 # As in `x.is_cuda`, `x.device.type`, `torch.cuda.is_available()` and `HAS_GPU`.
@@ -35,11 +42,18 @@ _LOOK_INSIDE = ("all", "any", "bool", "getattr", "str", "register_kernel")  # th
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 
 
+class _Ran(NamedTuple):
+    scope: Scope
+    tensors: set[str]  # the names of its tensors, which would stay allocated if they were kept here
+    last_line: int
+
+
 class FallbackWatch:
-    """While it is entered, and until `launched` is called, it notes which of the user's functions run."""
+    """While it is entered, it notes which of the user's functions run, and where they launch."""
 
     def __enter__(self) -> "FallbackWatch":
-        self._ran: dict[CodeType, Scope] = {}
+        self._ran: dict[CodeType, _Ran] = {}
+        self._launches: dict[CodeType, set[Place]] = defaultdict(set)
         self._previous: Any = sys.getprofile()
         sys.setprofile(self._note)
         return self
@@ -52,28 +66,72 @@ class FallbackWatch:
         else:
             sys.setprofile(self._previous)
 
-    def launched(self) -> None:
+    @contextmanager
+    def launching(self) -> Iterator[None]:
+        """Around a launch, which counts only if it ends. The interpreter would be slow under the watch."""
+        watcher = sys.getprofile()
         self.__exit__()
-        self._ran.clear()
+        try:
+            yield
+        finally:
+            if watcher == self._note:
+                sys.setprofile(watcher)
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2]
+            self._launches[frame.f_code].add((line, column or 0))
 
     def fallback(self) -> str:
-        """The condition that kept the call from its kernel, with its file and line; empty if none did."""
-        for code, scope in self._ran.items():
+        """Why the call's kernel, or one of them, was not launched; empty if no condition kept it back."""
+        which = "a Triton kernel was left out" if self._launches else "no Triton kernel was launched"
+        for code, ran in self._ran.items():
             source = _source(code.co_filename)
-            for node, test, branches in source.conditions(code, scope):
-                if source.asks_for_the_device(test, scope):
-                    launching = [_leads_to_a_kernel(each, scope) for each in branches]
+            if self._launches:
+                roots = source.functions.get(code.co_firstlineno, ())
+                conditions = _passed_over(roots, ran, self._launches.get(code, set()))
+            else:
+                conditions = source.conditions(code, ran.scope)
+            for node, test, branches in conditions:
+                if isinstance(test, str) or source.asks_for_the_device(test, ran.scope):
+                    launching = [_leads_to_a_kernel(each, ran.scope) for each in branches]
                     if any(launching) and not all(launching):
-                        return f"`{ast.unparse(test)}` at {Path(code.co_filename).name}:{node.lineno}"
+                        cause = test if isinstance(test, str) else f"`{ast.unparse(test)}`"
+                        return f"{which}, because of {cause} at {Path(code.co_filename).name}:{node.lineno}"
         return ""
 
     def _note(self, frame: FrameType, event: str, _: Any) -> None:
         if event != "return" or not _is_the_users(frame.f_globals.get("__name__")):
             return
         if frame.f_code not in self._ran:
-            # A tensor that is kept here would stay allocated.
-            own = {name: each for name, each in frame.f_locals.items() if not isinstance(each, torch.Tensor)}
-            self._ran[frame.f_code] = ChainMap(own, frame.f_globals)
+            tensors = {name for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor)}
+            own = {name: each for name, each in frame.f_locals.items() if name not in tensors}
+            self._ran[frame.f_code] = _Ran(ChainMap(own, frame.f_globals), tensors, frame.f_lineno)
+
+
+def _passed_over(nodes: Iterable[Any], ran: _Ran, launches: set[Place]) -> Iterator[Condition]:
+    """A function's choices between two ways to work on its tensors, of which neither made a launch."""
+
+    def has_launched(branch: list[Any]) -> bool:
+        spans = (((each.lineno, each.col_offset), (each.end_lineno, each.end_col_offset)) for each in branch)
+        return any(start <= place < end for start, end in spans for place in launches)
+
+    def works(branch: list[Any]) -> bool:
+        names = {node.id for each in branch for node in ast.walk(each) if isinstance(node, ast.Name)}
+        return bool(names & ran.tensors) and not isinstance(branch[-1], ast.Raise)
+
+    for at, node in enumerate(nodes := list(nodes)):
+        branches: list[list[Any]] = []
+        match node:
+            case ast.IfExp(_, body, orelse):
+                branches = [[body], [orelse]]
+            case ast.If(_, body, orelse) if orelse or isinstance(body[-1], ast.Return):
+                branches = [body, orelse or [each for each in nodes[at + 1 :] if isinstance(each, ast.stmt)]]
+        if taken := next(filter(has_launched, branches), None):
+            if taken in (branches[0], node.orelse):
+                yield from _passed_over(taken, ran, launches)
+        elif getattr(node, "lineno", 0) <= ran.last_line:
+            if branches and all(map(works, branches)):
+                yield node, node.test, branches
+            yield from _passed_over(ast.iter_child_nodes(node), ran, launches)
 
 
 @dataclass(frozen=True)
@@ -84,7 +142,7 @@ class _Source:
     definers: dict[str, list[ast.AST]]  # the assignments and `if`s that bind a global or an attribute
     values: dict[str, list[ast.AST]]  # the expressions that are assigned to a name, anywhere
 
-    def conditions(self, code: CodeType, scope: Scope) -> Iterator[tuple[Any, ast.expr, list[Branch]]]:
+    def conditions(self, code: CodeType, scope: Scope) -> Iterator[Condition]:
         """Those in a function that ran, and in what defined it or the names that it uses."""
         aliases = [name for name in self.definers if _code_of(scope.get(name)) is code]
         definers = [each for name in (*aliases, *code.co_names) for each in self.definers.get(name, ())]
@@ -137,8 +195,9 @@ def _parsed(text: str) -> _Source:
     return source
 
 
-def _choice(node: ast.AST, root: ast.AST, scope: Scope) -> tuple[ast.expr, list[Branch]] | None:
+def _choice(node: ast.AST, root: ast.AST, scope: Scope) -> tuple[ast.expr | str, list[Branch]] | None:
     """If the node chooses between branches: its test, and the code of each branch that does not raise."""
+    test: ast.expr | str
     branches: list[list[Any]]
     match node:
         case ast.IfExp(test, body, orelse):
@@ -150,10 +209,14 @@ def _choice(node: ast.AST, root: ast.AST, scope: Scope) -> tuple[ast.expr, list[
             return key, [[ast.Attribute(owner, name) for name in names], []]
         case ast.FunctionDef(decorator_list=[ast.Call(ast.Attribute(operator, "register_kernel")) as test]):
             return test, [[operator], []]
+        case ast.FunctionDef(name, _, body, [ast.Call(decorator)]) if _name_of(decorator) == "custom_op":
+            return "the operator's kernel for this device", [[ast.Name(name)], list(body)]
         case ast.BoolOp(_, [test, *rest]):  # as in `x.is_cuda and fast or slow`
             return test, [list(rest), []]
         case ast.Try([ast.Assert(test), *rest], handlers):
             branches = [rest, *(each.body for each in handlers)]
+        case ast.Try(body, handlers) if handlers and "Import" not in ast.dump(node):
+            test, branches = "a caught exception", [body, *(each.body for each in handlers)]
         case ast.If(test, body, orelse):
             branches = [body, orelse]
         case ast.Match(test, cases):

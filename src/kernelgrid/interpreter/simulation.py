@@ -54,8 +54,8 @@ def watching(config: int = 0) -> Iterator[Simulation]:
     seen, fallbacks = Simulation(), FallbackWatch()
 
     def launch(*args: Any, **kwargs: Any) -> _NoBinary:
-        fallbacks.launched()
-        return _launch(seen, *args, **kwargs)
+        with fallbacks.launching():
+            return _launch(seen, *args, **kwargs)
 
     try:
         with (
@@ -70,8 +70,8 @@ def watching(config: int = 0) -> Iterator[Simulation]:
                 f"needs a GPU: the kernel's host code asks for one ({describe(error)})"
             ) from error
         raise
-    if condition := fallbacks.fallback():
-        raise Unsuitable(f"needs a GPU: no Triton kernel was launched, because of {condition}")
+    if reason := fallbacks.fallback():
+        raise Unsuitable(f"needs a GPU: {reason}")
     seen.configs = min(seen.distinct, MOST_CONFIGS, max(MOST_ACCESSES // (seen.accesses + 1), 2))
     if config == 0 and seen.configs < seen.distinct:
         seen.note(f"{seen.configs} of {seen.distinct} autotune configs were checked")
