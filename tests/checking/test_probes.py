@@ -241,6 +241,13 @@ def test_the_wide_probe_reaches_a_tables_last_row(tmp_path, period, status):
     )
 
 
+def test_the_wide_probe_asks_for_no_memory_for_what_does_not_grow(tmp_path, monkeypatch):
+    monkeypatch.setattr(wide, "_free_bytes", lambda device: 2 * 1000 * 4096 * 4)
+    assert (
+        outcome(make_cell(kernel_file(tmp_path, GATHER.format(999)), (1000, 4096), edge="wide"))[0] == "wrong"
+    )
+
+
 def test_each_named_size_but_a_heads_becomes_65536():
     sizes = {"B": 4, "H": 32, "H_kv": 8, "S": 4096, "D": 128}
     cell = make_cell(bundled("decode_attention"), sizes.values(), dim_names=tuple(sizes))

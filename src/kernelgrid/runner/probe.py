@@ -122,12 +122,14 @@ def _check_wide(session: Session, cell: Cell, operation: FileOperation, progress
     first, *rest = cell.case.shape
     if cell.case.dim_names:
         progress.enter(Stage.REFERENCE)
-        small, wide = operation, _reshaped(operation, cell, (first * _growth(operation, cell), *rest))
-        progress.note(f"tried with {cell.case.dim_names[0]}={wide.case.shape[0]}")
+        few, many = first, first * _growth(operation, cell)
+        progress.note(f"tried with {cell.case.dim_names[0]}={many}")
     else:
-        small, wide = _reshaped(operation, cell, (max(shrunk(cell.case.shape)[0], 1), *rest)), operation
+        few, many = max(shrunk(cell.case.shape)[0], 1), first
     with sizes_of_our_choice() if cell.case.dim_names else nullcontext():
-        check_wide(small, wide, cell, session.device, progress)
+        check_wide(
+            lambda size: _reshaped(operation, cell, (size, *rest)), few, many, cell, session.device, progress
+        )
     progress.add_checks([])
 
 

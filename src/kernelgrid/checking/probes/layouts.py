@@ -119,8 +119,9 @@ def _mixed_rows(x: torch.Tensor, info: torch.finfo, position: int) -> torch.Tens
 
 
 def _mixed_columns(x: torch.Tensor, info: torch.finfo, position: int) -> torch.Tensor:
-    """A row's least scale over its greatest is a normal number, so that a normalised row fits the dtype."""
-    ramp = _ramp(x, -math.log10(max(info.smallest_normal, 1e-38)) / 2, x.shape[-1])
+    """In a narrow type, the least scale over the greatest is a normal number, so a normalised row fits."""
+    decades = _decades(info) if info.max > 1e30 else -math.log10(info.smallest_normal) / 2
+    ramp = _ramp(x, decades, x.shape[-1])
     return x / ramp if position else x * ramp
 
 

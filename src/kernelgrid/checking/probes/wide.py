@@ -5,6 +5,7 @@ time, and may differ from it a few times as much as it does on a small input.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -33,13 +34,16 @@ _LEAST, _MOST = 2**-9, 0.5
 
 
 def check_wide(
-    small: FileOperation, wide: FileOperation, cell: Cell, device: Device, progress: Progress
+    sized: Callable[[int], FileOperation], few: int, many: int, cell: Cell, device: Device, progress: Progress
 ) -> None:
-    """The two operations differ in their first size only. Raises KernelFault or Unsuitable."""
+    """`sized` gives the operation with another first size. Raises KernelFault or Unsuitable."""
+    small, wide = sized(few), sized(many)
     try:
         pairs, small_bytes = _run(small, cell, device, progress)
         limits = [_limit(*pair) for pair in pairs]
-        needed, free = small_bytes * wide.case.shape[0] / small.case.shape[0], _free_bytes(device)
+        # Some tensors do not grow, such as the rows that are gathered from a table.
+        growth = _run(sized(2 * few), cell, device, progress)[1] - small_bytes
+        needed, free = small_bytes + growth * (many / few - 1), _free_bytes(device)
         if needed > free:
             raise Unsuitable(f"needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free")
         pairs, _ = _run(wide, cell, device, progress, small)
