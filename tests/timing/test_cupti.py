@@ -53,7 +53,8 @@ static void *next(void) {
 void run(uint64_t now, int id) {
   ADD(CUpti_ActivityKernel9, CONCURRENT_KERNEL, .correlationId = id, .name = "mine",
       .registersPerThread = 40, .gridX = 2, .gridY = 3, .gridZ = 5, .blockX = 32, .blockY = 4, .blockZ = 2,
-      .staticSharedMemory = 16, .dynamicSharedMemory = 2048, .localMemoryPerThread = 9);
+      .staticSharedMemory = 16, .dynamicSharedMemory = 2048, .localMemoryPerThread = 9,
+      .clusterX = 2, .clusterY = 1, .clusterZ = 4);
   ADD(CUpti_ActivityMemcpy6, MEMCPY, .correlationId = id + 1);
   ADD(CUpti_ActivityMemset4, MEMSET, .correlationId = id + 2);
 }
@@ -80,7 +81,7 @@ def test_kernels_copies_and_fills_are_read_by_the_headers_layout(library, clock)
     ctypes.c_int.in_dll(library, "clock_id").value = clock
     now = time.clock_gettime_ns(clock)
     assert tracing.trace(GPU, lambda: library.run(now, 40)) == [
-        Activity("mine", 40, 3, now, now + 7, (40, 2, 3, 5, 32, 4, 2, 16, 2048)),
+        Activity("mine", 40, 3, now, now + 7, (40, 2, 3, 5, 32, 4, 2, 16, 2048, 2, 1, 4)),
         *(Activity("transfer", launch, 3, now, now + 7) for launch in (41, 42)),
     ]
     assert ctypes.c_int.in_dll(library, "enabled").value == 0
