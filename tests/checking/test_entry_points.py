@@ -85,6 +85,30 @@ def kernel(x, kept={}): return kept.setdefault(tuple(x.flatten()[::32].tolist())
         False,
         "wrong",
     ),
+    **{
+        f"a result kept by {key} alone": (
+            f"""
+def inputs(case): return draw(case), draw(case)
+def reference(x, y): return x * y
+def kernel(x, y, last={{}}):
+    if last.get("key") != (key := {key}.tolist()):
+        last.update(key=key, result=x * y)
+    return last["result"].clone()
+""",
+            False,
+            "wrong",
+        )
+        for key in "xy"
+    },
+    "an input that only the reference needs": (
+        """
+def inputs(case): return draw(case), (w := draw(case)), -w
+def reference(x, w, packed): return x * w
+def kernel(x, w, packed): return -x * packed
+""",
+        False,
+        "ok",
+    ),
     "a remembered result": (
         """
 def inputs(case): return (draw(case),)

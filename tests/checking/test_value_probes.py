@@ -126,6 +126,8 @@ def test_what_the_reference_leaves_undefined_never_reaches_the_kernel(
 
 def test_a_probe_that_compares_nothing_is_skipped(tmp_path):
     status, reason = tried(tmp_path, "negative", "", "x.relu().log() * 0", "x.relu().log() * 0")
+    assert (status, reason) == ("skipped", "the reference gives only NaN")
+    status, reason = tried(tmp_path, "negative", "", "x.relu().log()", "x.relu().log()")
     assert (status, reason.partition(":")[0]) == ("skipped", "nothing was checked")
 
 
@@ -165,8 +167,8 @@ def test_lengths_and_what_lies_beyond_them(tmp_path, edge, careless):
         (lambda x, i, *_: x[i], 39),
         (lambda x, i, *_: x[: i[0]].sum(), 40),
         (lambda x, i, *_: sum(x[each] * (i == each) for each in range(40)), 39),
-        (lambda x, i, *_: x[i % 40], None),
-        (lambda x, i, *_: x[0] * i, None),
+        (lambda x, i, *_: x[i % 40], 40),
+        (lambda x, i, *_: x[0] * i, 40),
     ],
     ids=["index", "length", "compared", "ring", "unbounded"],
 )
@@ -174,7 +176,7 @@ def test_the_largest_valid_integer_stays_within_the_memory(reference, largest):
     operation = Operation({"kernel": reference, "reference": reference}, torch.device("cpu"))
     x, i = torch.arange(1.0, 41), torch.tensor([7, 3, 9])
     assert largest_valid(operation, (x, i), i) == largest
-    assert largest_valid(operation, (x, i, 12), i) == (largest and 12)
+    assert largest_valid(operation, (x, i, 12), i) == 12
 
 
 def test_group_sizes_keep_their_sum(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelgrid.analysis.reproduction import evidence
 from kernelgrid.cache.damage import drop_spare
+from kernelgrid.checking.probes.names import BATCH_INVARIANCE, NEW_SIZES
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.paths import EDGE_LOGS
 from kernelgrid.planning.probes import POSITIONS
@@ -54,7 +55,7 @@ def publish(rows: list[Row], parquet: Path) -> bool:
 
 
 def summary(rows: list[Row], table: Path) -> str:
-    """A table of counts, the refusals and skips, and then each failure with its reason and command."""
+    """A table of counts, the refusals, skips and notes, and then each failure with its reason and command."""
     kernels = list(dict.fromkeys(row["kernel"] for row in rows))
     counts = Counter((row["kernel"], row["status"]) for row in rows)
     statuses = [status for status in _ORDER if any(counts[kernel, status] for kernel in kernels)]
@@ -66,6 +67,8 @@ def summary(rows: list[Row], table: Path) -> str:
         for row in own:
             if row["status"] in ("refused", "skipped"):
                 reasons.setdefault(f"{row['status']}: {row['reason']}", []).append(row.get("edge", ""))
+            elif row.get("edge") in (NEW_SIZES, BATCH_INVARIANCE) and row.get("notes"):
+                reasons.setdefault(f"notes: {row['notes']}", []).append(row["edge"])
         lines += ["", f"{kernel}:"] if reasons else []
         for reason, edges in reasons.items():
             names = ", ".join(dict.fromkeys(edges))

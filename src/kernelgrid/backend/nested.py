@@ -67,10 +67,17 @@ def _set_attributes(holder: Any, values: dict[str, Any]) -> None:
             vars(holder)[name] = value
 
 
+def _items(holder: Any, kind: _Kind) -> dict[Any, Any]:
+    return {} if kind is _Kind.OBJECT else dict(holder.items() if kind is _Kind.DICT else enumerate(holder))
+
+
 def _contents(holder: Any, kind: _Kind) -> Iterable[Any]:
-    if kind is _Kind.SEQUENCE:
-        return holder
-    return (holder if kind is _Kind.DICT else _attributes(holder)).values()
+    """An attribute that only mirrors an item, as in Hugging Face's outputs, does not count again."""
+    items = () if kind is _Kind.OBJECT else holder.values() if kind is _Kind.DICT else holder
+    if not (attributes := _attributes(holder)):
+        return items
+    mirrored = set(map(id, items))
+    return [*items, *(each for each in attributes.values() if id(each) not in mirrored)]
 
 
 def _walk(value: Any, types: Types, found: list[Any], entered: set[int]) -> None:
@@ -117,26 +124,34 @@ def _mapped(value: Any, function: Callable[[Any], Any], types: Types, copies: di
         items = [mapped(each) for each in value]
         return cls(*items) if hasattr(value, "_fields") else cls(items)
     twin = copies[id(value)] = cls.__new__(cls) if kind is _Kind.OBJECT else copy.copy(value)
-    if kind is _Kind.OBJECT:
-        _set_attributes(twin, {name: mapped(each) for name, each in _attributes(value).items()})
-        return twin
-    for key, each in value.items() if kind is _Kind.DICT else enumerate(value):
-        twin[key] = mapped(each)
-    del copies[id(value)]
+    new: dict[int, Any] = {}
+    for key, each in _items(value, kind).items():
+        twin[key] = new[id(each)] = mapped(each)
+    attributes = _attributes(value).items()
+    _set_attributes(
+        twin, {name: new[id(each)] if id(each) in new else mapped(each) for name, each in attributes}
+    )
+    if kind is not _Kind.OBJECT:
+        del copies[id(value)]
     return twin
 
 
 def structure_restorers(tree: Any) -> list[Callable[[], None]]:
     """A call for each list, dict and object in `tree`, which makes it hold again what it holds now."""
-    holders = (each for each in instances_in(tree, object) if not isinstance(each, tuple))
-    return [_restorer(each, kind) for each in holders if (kind := _kind_of(type(each))) is not _Kind.LEAF]
+    holders = [
+        (each, _kind_of(type(each))) for each in instances_in(tree, object) if not isinstance(each, tuple)
+    ]
+    with_items = [_restorer(*each) for each in holders if each[1] in (_Kind.SEQUENCE, _Kind.DICT)]
+    return with_items + [
+        _restorer(each, _Kind.OBJECT)
+        for each, kind in holders
+        if kind is _Kind.OBJECT or (kind is not _Kind.LEAF and _attributes(each))
+    ]
 
 
 def _restorer(holder: Any, kind: _Kind) -> Callable[[], None]:
     def read() -> dict[Any, Any]:
-        if kind is _Kind.OBJECT:
-            return _attributes(holder)
-        return dict(holder.items() if kind is _Kind.DICT else enumerate(holder))
+        return _attributes(holder) if kind is _Kind.OBJECT else _items(holder, kind)
 
     def restore() -> None:
         now = read()

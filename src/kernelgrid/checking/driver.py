@@ -16,7 +16,11 @@ from kernelgrid.backend.tensors import copy_of, with_own_generators
 from kernelgrid.checking.bias import check_bias
 from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner, compared, outputs_of
 from kernelgrid.checking.relaunch import check_again
-from kernelgrid.checking.stale_results import call_with_a_part_changed, require_new_results
+from kernelgrid.checking.stale_results import (
+    call_with_a_part_changed,
+    check_inputs_in_turn,
+    require_new_results,
+)
 from kernelgrid.checking.trial import Trial
 from kernelgrid.checking.verdicts import Row, assess
 from kernelgrid.compat.bare_pointers import accept_bare_pointers
@@ -28,7 +32,7 @@ from kernelgrid.store.spec import digest, to_json
 _NOT_THE_USERS = (f"{LIBRARY}/", f"{Path(traceback.__file__).parent}/", "<frozen")
 # A pass starts only if this many times its expected time is left.
 _TIME_MARGIN = 1.5
-_LATER_CALLS, _BIAS_CALLS = 3, 24  # of the kernel, in the interpreter
+_LATER_CALLS, _TURN_CALLS, _BIAS_CALLS = 3, 16, 24  # of the kernel, in the interpreter
 
 
 class Refusal(Exception):
@@ -153,6 +157,8 @@ def _check_later_calls(
             checks[index] = check | {"output": f"{check['output']}, unchanged since a call on other values,"}
     progress.add_checks(checks)
     progress.record(repeatable=repeatable, launches=launches)
+    if assess(progress.row) and progress.has_time_for(_TURN_CALLS * runner.call_s):
+        progress.add_checks(check_inputs_in_turn(runner, trial))
 
 
 def check_first_call(runner: GuardedRunner, trial: Trial, progress: Progress, label: str = "") -> None:

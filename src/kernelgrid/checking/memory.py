@@ -36,7 +36,7 @@ class Guarded:
         self.byte = byte
         self.whole.fill_(byte)
         if content is not None:
-            self.body.copy_(content)
+            self.body[: len(content)].copy_(content)
 
     def stray_write(self) -> str:
         """A sentence on what changed in the bands, or nothing."""
@@ -63,9 +63,10 @@ class GuardAllocations(OutsideCompiledCode):
         | {"full", "full_like", "new_full"}
     )
 
-    def __init__(self, device: torch.device, poison: int) -> None:
+    def __init__(self, device: torch.device, poison: int, room: int = 1) -> None:
+        """Each tensor gets `room` times its memory."""
         super().__init__()
-        self.device, self.poison = device, poison
+        self.device, self.poison, self.room = device, poison, room
         self.buffers: list[Guarded] = []
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,7 +76,7 @@ class GuardAllocations(OutsideCompiledCode):
         if result.device.type != self.device.type or result.layout != torch.strided or not result.numel():
             return result
         label = f"a tensor of shape {tuple(result.shape)} that it allocated"
-        buffer = Guarded(label, result.untyped_storage().nbytes(), result.device)
+        buffer = Guarded(label, self.room * result.untyped_storage().nbytes(), result.device)
         buffer.fill(self.poison, storage_bytes(result) if name in self._INITIALISED else None)
         self.buffers.append(buffer)
         return view_on(buffer.storage, result)

@@ -3,7 +3,9 @@
 Values that we make up might not be valid for the kernel, so it may raise on them or return anything.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from kernelgrid.backend.tensors import Inputs, copy_of, extent, fingerprint, floats_in
 from kernelgrid.checking.guarded_runner import LATER_FILL, GuardedRunner, compared
@@ -14,6 +16,7 @@ from kernelgrid.store.enums import CallKind
 
 # Enough to show through rounding, and few enough that a sample of the values misses them.
 _MOST_CHANGED = 256
+_MOST_INPUTS = 4  # that take a turn
 _FEW = 16  # a kernel may well look at all elements of a smaller tensor
 
 
@@ -24,9 +27,33 @@ def call_with_a_part_changed(runner: GuardedRunner, trial: Trial) -> list[str]:
     return []
 
 
-def _halve_a_part(inputs: Inputs) -> None:
+def check_inputs_in_turn(runner: GuardedRunner, trial: Trial) -> list[Row]:
+    """Finds a cache whose key lacks an input. The call before it must have had the trial's values.
+
+    Each call changes one more input. If that changes no bit, the kernel may also have no need of the input,
+    so it is not judged on those values: it gets the chance to remember them, and then the trial's again.
+    """
+
+    def bits_after(change: Callable[[Inputs], None]) -> str | None:
+        with suppress(Exception):
+            return fingerprint(runner.call(trial, LATER_FILL, change=change))
+        return None
+
+    count, checks = min(len(floats_in(runner.operation.arguments(trial.inputs))), _MOST_INPUTS), []
+    if count < 2:
+        return []
+    bits: list[str | None] = [fingerprint(runner.outputs)]
+    bits += (bits_after(partial(_halve_a_part, among=slice(index + 1))) for index in range(count))
+    for index in (index for index in range(count) if bits[index] and bits[index] == bits[index + 1]):
+        bits_after(_roll)
+        bits_after(partial(_halve_a_part, among=slice(index, index + 1)))
+        checks += compared(runner.call(trial, LATER_FILL), trial, CallKind.ONE_INPUT)
+    return checks
+
+
+def _halve_a_part(inputs: Inputs, among: slice = slice(None)) -> None:
     """Odd places near the middle, because samples are taken at the ends or at even steps."""
-    for tensor in floats_in(inputs):
+    for tensor in floats_in(inputs)[among]:
         step = min(filter(None, tensor.stride()), default=1)
         if (count := -(-extent(tensor) // step)) >= _FEW:
             middle = tensor.as_strided((count,), (step,))[3 * count // 8 | 1 : 5 * count // 8 : 2]

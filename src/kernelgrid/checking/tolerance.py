@@ -145,6 +145,7 @@ class Target:
         fine = (
             error.isfinite()
             | same(truth)
+            | (got.isinf() & truth.isnan())  # the order of the steps decides which one an infinity becomes
             | (got.isinf() & (truth * got.sign() + self.bound[part] >= largest))
         )
         if self.eager is not None:

@@ -83,10 +83,11 @@ class Trial:
         return [target for each in self.expected for target in each.targets]
 
     @property
-    def eager_overflows(self) -> bool:
-        """Whether some output is all NaN in eager, although its truth is not."""
-        eagers = (each.eager for each in self._targets if each.compared and each.eager is not None)
-        return any(each.double().isnan().all() for each in eagers)
+    def only_nan(self) -> list[Target]:
+        """The targets of the outputs that are all NaN in eager."""
+        return [
+            each for each in self._targets if each.eager is not None and each.eager.double().isnan().all()
+        ]
 
     @property
     def nbytes(self) -> int:

@@ -21,6 +21,7 @@ _OPENINGS = {
     CallKind.CONFIG: "with the autotune config {setting}, ",
     CallKind.FRESH: "on fresh inputs after timing, ",
     CallKind.AGAIN: "in a later call, ",
+    CallKind.ONE_INPUT: "after a call that differed in one input only, as if a cache ignored it, ",
     CallKind.STREAM: "its work is not ordered with the caller's stream: called on a new one, ",
     CallKind.RELAUNCH: "on the same inputs, {setting} gave another result, as in a race: ",
 }

@@ -55,4 +55,6 @@ def forward_and_backward(
             raise FileError("the result has no gradient; wrap the kernel in a torch.autograd.Function")
         results, gradients = zip(*tracked, strict=True)
         found = torch.autograd.grad(results, leaves, gradients, materialize_grads=True)
-    return [each.detach() for each in (*outputs, *found)]
+    # For a gradient that is always zero, autograd may give a tensor without memory.
+    filled = (each if each.is_sparse or each.data_ptr() else torch.zeros_like(each) for each in found)
+    return [each.detach() for each in (*outputs, *filled)]

@@ -43,15 +43,22 @@ def trained_parameters(function: Any) -> dict[str, torch.Tensor]:
     return {name: each for name, each in named if each.requires_grad}
 
 
-def saved_buffers(function: Any) -> dict[str, torch.Tensor]:
-    """The buffers that a checkpoint holds, without those that only count a batch norm's calls."""
+def state_buffers(function: Any) -> dict[str, torch.Tensor]:
+    """A module's buffers, without those that only count a batch norm's calls."""
     if not isinstance(function, nn.Module):
         return {}
-    saved = set(map(id, function.state_dict(keep_vars=True).values()))
     # `F.batch_norm` leaves the count alone, and only a norm without a momentum reads it.
     norms = (each for each in function.modules() if getattr(each, "momentum", None) is not None)
-    saved -= {id(getattr(each, "num_batches_tracked", None)) for each in norms}
-    return {name: each for name, each in function.named_buffers() if id(each) in saved and is_dense(each)}
+    counts = {id(getattr(each, "num_batches_tracked", None)) for each in norms}
+    return {
+        name: each for name, each in function.named_buffers() if id(each) not in counts and is_dense(each)
+    }
+
+
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those of them that a checkpoint holds."""
+    saved = set(map(id, module.state_dict(keep_vars=True).values()))
+    return {name: each for name, each in state_buffers(module).items() if id(each) in saved}
 
 
 @contextmanager

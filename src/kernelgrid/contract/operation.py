@@ -31,7 +31,7 @@ from kernelgrid.contract.modules import (
     buffer_places,
     count_buffers,
     modules_restored,
-    saved_buffers,
+    state_buffers,
     trained_parameters,
 )
 from kernelgrid.contract.results import form_of, result_tensors
@@ -178,18 +178,18 @@ class Operation:
     def _try_module(self, arguments: Inputs, keywords: Mapping[str, Any]) -> tuple[Any, list[str]]:
         """One call of the reference that leaves no trace: its result, and the buffers that it updates."""
         module: Any = self._model
-        before = {name: each.clone() for name, each in saved_buffers(module).items()}
+        before = {name: each.clone() for name, each in state_buffers(module).items()}
         arguments, keywords = copy_of((arguments, keywords))
         with torch.no_grad(), modules_restored([module], parameters=False):
             result = map_tensors(torch.clone, module(*arguments, **keywords))
-            after = saved_buffers(module)
+            after = state_buffers(module)
             alike = (name for name in before if name in after and after[name].shape == before[name].shape)
             return result, [name for name in alike if not same_bits(before[name], after[name])]
 
     def _updated_buffers(self, given: Inputs) -> tuple[Buffer, ...]:
         """Those that the reference updates and the kernel has too, with their present values."""
         updated, partners = list[str](), self.weights.buffers
-        if buffers := saved_buffers(self.declared("reference")):
+        if buffers := state_buffers(self.declared("reference")):
             with suppress(Exception):  # the check's own run of the reference reports it, or fits in slices
                 updated = self._try_module(*self._split(given))[1]
         self._uncompared = [name for name in updated if name not in partners]

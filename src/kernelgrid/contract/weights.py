@@ -17,7 +17,13 @@ import torch
 from torch import nn
 
 from kernelgrid.backend.tensors import fingerprint, floats_in
-from kernelgrid.contract.modules import is_dense, saved_buffers, trained_parameters, values_restored
+from kernelgrid.contract.modules import (
+    is_dense,
+    saved_buffers,
+    state_buffers,
+    trained_parameters,
+    values_restored,
+)
 
 Weights = dict[str, torch.Tensor]
 
@@ -94,8 +100,9 @@ def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> 
     own_buffers = saved_buffers(reference)
     if _layouts(own_buffers) == _layouts(saved_buffers(kernel)):  # even if earlier calls have set them apart
         teams = [Team([name], [name]) for name in own_buffers]
+    teams += [Team([name], [name]) for name in unsaved]  # such as a cache of keys and values
     fixed = [name for name in _without(constants, varied) if name not in lacking]
-    return WeightMatch(parameters, _partners(teams, own_buffers, theirs), varied, fixed, lacking)
+    return WeightMatch(parameters, _partners(teams, state_buffers(reference), theirs), varied, fixed, lacking)
 
 
 def vary_constants(reference: nn.Module, kernel: nn.Module, teams: Sequence[Team]) -> None:
@@ -114,7 +121,7 @@ def vary_constants(reference: nn.Module, kernel: nn.Module, teams: Sequence[Team
 @contextmanager
 def constants_varied(reference: Any, kernel: Any, match: WeightMatch) -> Iterator[None]:
     """Afterwards the varied constants and the compared buffers are as before, in both modules."""
-    ours = [*saved_buffers(reference), *(name for team in match.varied for name in team.ours)]
+    ours = [*state_buffers(reference), *(name for team in match.varied for name in team.ours)]
     theirs = [*match.buffers.values(), *(name for team in match.varied for name in team.theirs)]
     with values_restored([*map(partial(_weight, reference), ours), *map(partial(_weight, kernel), theirs)]):
         if match.varied:

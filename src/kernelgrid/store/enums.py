@@ -34,6 +34,7 @@ class CallKind(StrEnum):
     CONFIG = "config"  # with another config of its autotuner
     FRESH = "repeat"  # on other values
     AGAIN = "again"  # on the same values
+    ONE_INPUT = "one_input"  # after a call on which only one input differed
     STREAM = "stream"  # on a new stream
     RELAUNCH = "relaunch"  # one of many launches, of which only some differed
 

@@ -14,6 +14,7 @@ from kernelgrid.checking.driver import Progress, check_first_call
 from kernelgrid.checking.guarded_runner import GuardedRunner
 from kernelgrid.checking.probes import names
 from kernelgrid.checking.probes.steps import raising_is_refusing, suitable_trial
+from kernelgrid.checking.probes.values import replaced
 from kernelgrid.contract.failures import Unsuitable
 from kernelgrid.contract.operation import Function, Operation
 from kernelgrid.contract.results import result_tensors
@@ -43,9 +44,9 @@ class _Derived(Operation):
     """Another operation with some declarations replaced, and `around(function, ...)` as each forward pass."""
 
     def __init__(
-        self, base: Operation, replaced: Mapping[str, Any], around: Callable[..., Any] | None = None
+        self, base: Operation, changed: Mapping[str, Any], around: Callable[..., Any] | None = None
     ) -> None:
-        super().__init__(replaced, base.device, base.backward, base.wording, base.keywords)
+        super().__init__(changed, base.device, base.backward, base.wording, base.keywords)
         self.base, self.around = base, around
 
     def declared(self, name: str, default: Any = None) -> Any:
@@ -57,14 +58,23 @@ class _Derived(Operation):
 
 def _with_frozen_inputs(operation: Operation, inputs: Inputs) -> dict[str, Operation]:
     trained, called = operation.differentiated(inputs), operation.input_names(inputs)
-    if len(trained) < 2:
+    tensors = [(index, at) for index in trained for at in range(len(floats_in(inputs[index])))]
+    if len(tensors) < 2:
         raise Unsuitable("only one input has a gradient")
-    return {
-        f" (with {called[frozen]} frozen)": _Derived(
-            operation, {"DIFFERENTIATE": [each for each in trained if each != frozen]}
-        )
-        for frozen in trained[:_MOST_FROZEN]
-    }
+    ways: dict[str, Operation] = {}
+    for index, at in tensors[:_MOST_FROZEN]:
+        if len(floats_in(inputs[index])) == 1:
+            others = [each for each in trained if each != index]
+            ways[f" (with {called[index]} frozen)"] = _Derived(operation, {"DIFFERENTIATE": others})
+        else:
+            frozen = partial(_with_one_frozen, index, at)
+            ways[f" (with {called[index]}'s tensor {at} frozen)"] = _Derived(operation, {}, frozen)
+    return ways
+
+
+def _with_one_frozen(index: int, at: int, function: Function, *inputs: Any, **keywords: Any) -> Any:
+    tensor = floats_in(inputs[index])[at]
+    return function(*replaced(inputs, {id(tensor): tensor.detach()}), **keywords)
 
 
 def _after_a_backward_pass(function: Function, *inputs: Any, **keywords: Any) -> Any:

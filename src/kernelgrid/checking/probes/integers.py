@@ -45,7 +45,7 @@ def _are_counts(x: torch.Tensor, inputs: Inputs) -> bool:
 
 
 def largest_valid(operation: Operation, inputs: Inputs, x: torch.Tensor) -> int | None:
-    """The last value that means something new to the reference, or None if there is no such limit.
+    """The last value that means something new to the reference, or None if that cannot be told.
 
     That it takes a value is not enough: a slice takes any length, which would send a kernel out of bounds.
     """
@@ -63,11 +63,15 @@ def largest_valid(operation: Operation, inputs: Inputs, x: torch.Tensor) -> int 
     def means_nothing_new(value: int) -> bool:
         return results(value) is None or same_bits(results(value), results(value - 1))
 
-    if drawn >= beyond or are_offsets(x) or _are_counts(x, inputs) or not means_nothing_new(beyond):
+    if drawn >= beyond or are_offsets(x) or _are_counts(x, inputs):
         return None
-    value = drawn + bisect_left(range(drawn + 1, beyond), True, key=means_nothing_new)
+    if is_limited := means_nothing_new(beyond):
+        value = drawn + bisect_left(range(drawn + 1, beyond), True, key=means_nothing_new)
+    else:  # As for a length that it masks with and divides by. The least size that fits is surely valid.
+        sizes = (size for each in floats_in(inputs) for size in each.shape if size >= drawn)
+        value = min(sizes, default=drawn)
     # A reference that compares indices lets all invalid ones match nothing, and the first of them looks new.
-    if value > drawn and results(value + 1) is not None:
+    if is_limited and value > drawn and results(value + 1) is not None:
         unmatched = x.flatten().cpu().clone()
         unmatched[(with_value(own, value) != own).flatten()] = -1
         with suppress(Exception):

@@ -8,7 +8,8 @@ import torch
 
 from kernelgrid.backend.tensors import Inputs, copy_of, same_bits, tensors_in
 from kernelgrid.checking.driver import Progress
-from kernelgrid.checking.guarded_runner import GuardedRunner
+from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner
+from kernelgrid.checking.memory import GuardAllocations
 from kernelgrid.checking.probes.steps import (
     check_plain_call,
     raising_is_refusing,
@@ -79,16 +80,20 @@ def note_batch_dependence(
     if not check_plain_call(runner, trial, progress):
         return
 
-    def results(values: Inputs) -> list[torch.Tensor]:
-        result = operation.bind(own := copy_of(values), tuning)()
+    batch = len(changeable(inputs)[0])
+
+    def results(values: Inputs, rows: int = batch) -> list[torch.Tensor]:
+        own = copy_of(values)
+        # A kernel that was written for one batch size overruns a smaller one, in its caller's process.
+        with GuardAllocations(operation.device, FIRST_FILL.poison, room=-(-batch // rows)):
+            result = operation.bind(own, tuning)()
         return copy_of([*result_tensors(result), *operation.writable(own)])
 
     with raising_is_refusing(operation):
         if not same_bits(whole := results(inputs), results(inputs)):
             raise Unsuitable("the kernel's bits differ from call to call anyway")
         for rows, fewer in smaller.items():
-            if not _rows_agree(whole, results(fewer), same_bits):
-                batch = len(changeable(inputs)[0])
+            if not _rows_agree(whole, results(fewer, rows), same_bits):
                 progress.note(
                     f"a row's bits depend on the batch: they differ between {rows} and {batch} rows"
                 )
@@ -108,7 +113,7 @@ def _smaller_batches(operation: Operation, inputs: Inputs) -> Iterator[tuple[int
     whole = results(operation, inputs)
     for rows in sorted({1, len(tensors[0]) // 2}):
         for count in range(len(alike), 0, -1):
-            fewer = replaced(inputs, {id(each): each[:rows].clone() for each in alike[:count]})
+            fewer = replaced(inputs, {id(each): each[:rows] for each in alike[:count]})
             with suppress(Exception):
                 if _rows_agree(whole, results(operation, fewer), _are_close):
                     yield rows, fewer

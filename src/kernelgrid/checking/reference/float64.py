@@ -83,6 +83,8 @@ class Wide(OperatorMode):
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(operator)
+        if traits.name == "_efficientzerotensor":  # it has no memory, which the perturbations would write to
+            operator = torch.ops.aten.zeros.default
         if operator is torch.ops.aten.view.dtype:
             return self._reinterpreted(*args)
 

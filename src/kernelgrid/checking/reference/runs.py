@@ -1,5 +1,6 @@
 """Every way in which a check runs the reference: as it is, in float64, perturbed, and on other values."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -72,6 +73,7 @@ class Reference:
             return [position for index in indices for position in range(starts[index], starts[index + 1])]
 
         positions = [at for at in within(operation.differentiated(inputs)) if tensors[at].is_floating_point()]
+        self.gradients = range(-len(positions) - len(within(self.writable)), 0)[: len(positions)]
         positions += within(self.writable)
         self.outputs = partial(_outputs, operation, self.writable, operation.reference)
         self.slicer = Slicer(self.outputs, inputs, positions, operation)
@@ -163,7 +165,10 @@ class Reference:
 
     def leaks(self, eagers: list[torch.Tensor]) -> list[torch.Tensor]:
         """For each output, flat, the elements that get a NaN from an input's element that they do not depend
-        on. That is zero times it, which a kernel that skips masked work never computes."""
+        on. That is zero times it, which a kernel that skips masked work never computes.
+
+        Also a gradient that is infinite, or finite although it depends on a NaN. Another formula gives NaN.
+        """
         found, places = [torch.zeros_like(flat(each), dtype=torch.bool) for each in eagers], []
         for tensor in floats_in(inputs := copy_of(self.inputs)):
             marked = (~tensor.double().isfinite()).nonzero()
@@ -178,8 +183,13 @@ class Reference:
         with suppress(RuntimeError):  # as when the results' sizes follow the values
             for tensor, at, planted in places:
                 runs = [run(tensor, at, value) for value in (planted, _FAR, -_FAR, _USUAL)]
-                for leak, with_it, high, low, usual in zip(found, *runs, strict=True):
-                    leak |= with_it.isnan() & (high == usual) & (low == usual)
+                for index, (with_it, high, low, usual) in enumerate(zip(*runs, strict=True), -len(found)):
+                    is_independent = (high == usual) & (low == usual)
+                    found[index] |= with_it.isnan() & is_independent
+                    if index in self.gradients:
+                        found[index] |= with_it.isinf() | (
+                            with_it.isfinite() & ~is_independent & math.isnan(planted)
+                        )
         return found
 
     def truth(self) -> Truth:
