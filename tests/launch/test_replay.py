@@ -1,11 +1,13 @@
 """`@replayed`: on a GPU, and without one against a driver that only notes what it is given."""
 
 import ctypes
+import gc
 import importlib.util
 import struct
 import subprocess
 import sysconfig
 import threading
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -96,6 +98,26 @@ def driver(built, monkeypatch):
         )
 
     return SimpleNamespace(kernel=JITFunction(_axpy), python_launches=launches, sent=sent)
+
+
+def test_an_object_among_the_arguments_is_freed_with_its_tensors(driver):
+    class Table:
+        def __init__(self):
+            self.values = torch.zeros(200)
+
+    @replayed
+    def shifted(x, table):
+        driver.kernel[(4,)](out := torch.empty_like(x), x, table.values, 200, 1, 2.0, BLOCK=64)
+        return out
+
+    x, kept, dropped = torch.zeros(200), Table(), Table()
+    for _ in range(3):
+        shifted(x, dropped), shifted(x, kept)
+    assert shifted.signatures() == {REPLAYED: 2} and driver.sent()[3] == kept.values.data_ptr()
+    values = weakref.ref(dropped.values)
+    del dropped, driver.python_launches[:]
+    gc.collect()
+    assert values() is None and shifted.signatures() == {REPLAYED: 1}
 
 
 def test_the_third_call_sends_the_new_addresses_without_python(driver):

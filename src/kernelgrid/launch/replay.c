@@ -62,7 +62,12 @@ static bool add(Signature *signature, PyObject *value) {
   if (!overflow) return push(signature, INTEGER) && push(signature, integer);
   // A subclass of Tensor may hold no memory of its own, and a named tuple may hide tensors.
   if (PyObject_TypeCheck(value, (PyTypeObject *)plain) || PyTuple_Check(value)) return false;
-  return push(signature, OBJECT) && push(signature, (intptr_t)type) && !PyList_Append(signature->objects, value);
+  // An object that equals only itself is held weakly, since its tensors would stay allocated with it.
+  bool is_unique = Py_TYPE(value)->tp_hash == PyBaseObject_Type.tp_hash && Py_TYPE(value)->tp_weaklistoffset;
+  PyObject *held = is_unique ? PyWeakref_NewRef(value, NULL) : Py_NewRef(value);
+  bool added = held && !PyList_Append(signature->objects, held);
+  Py_XDECREF(held);
+  return added && push(signature, OBJECT) && push(signature, (intptr_t)type);
 }
 
 static bool add_call(Signature *signature, PyObject *args, PyObject *kwargs) {

@@ -6,6 +6,7 @@ Its later calls only allocate the same buffers and send the same launches, with 
 import ast
 import inspect
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
@@ -26,6 +27,27 @@ REPLAYED, SEEN_ONCE = "replayed", "it was called once"
 _recording = threading.Lock()
 
 
+class _Signatures(dict[Any, Transcript | str]):
+    """For each signature its transcript, or why it has none. It lasts as long as its arguments' objects."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[Any, list[weakref.ref[Any]]] = {}
+
+    def add(self, key: tuple[Any, ...]) -> None:
+        if len(self) >= _MOST_SIGNATURES:
+            self.clear()
+            self._watchers.clear()
+        self[key] = SEEN_ONCE
+        objects = (each() for each in key if type(each) is weakref.ref)
+        self._watchers[key] = [
+            weakref.ref(each, partial(self._forget, key)) for each in objects if each is not None
+        ]
+
+    def _forget(self, key: Any, _: Any) -> None:
+        self.pop(key, None)
+        self._watchers.pop(key, None)
+
+
 def replayed(function: Function | None = None, *, like: Callable[..., Any] | None = None) -> Any:
     """Cuts the host's time of a function that only allocates, takes views and launches Triton kernels.
 
@@ -37,7 +59,7 @@ def replayed(function: Function | None = None, *, like: Callable[..., Any] | Non
     """
     if function is None:
         return partial(replayed, like=like)
-    known: dict[Any, Transcript | str] = {}
+    known = _Signatures()
     writes_out = next(iter(inspect.signature(function).parameters), "") == "out"
     name = f"{function.__module__}.{function.__qualname__}"
     name += "'" * sum(each.rstrip("'") == name for each in _operators)
@@ -66,7 +88,7 @@ def replayed(function: Function | None = None, *, like: Callable[..., Any] | Non
         return None if result is None else tensors[result]
 
     def signatures() -> Counter[str]:
-        return Counter(each if isinstance(each, str) else REPLAYED for each in known.values())
+        return Counter(each if isinstance(each, str) else REPLAYED for each in list(known.values()))
 
     call.signatures = signatures  # type: ignore[attr-defined]
     if writes_out or like:
@@ -78,7 +100,7 @@ def _run_and_record(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    known: dict[Any, Transcript | str],
+    known: _Signatures,
     key: Any,
     tensors: list[torch.Tensor],
 ) -> Any:
@@ -86,9 +108,7 @@ def _run_and_record(
     if key is None or _recording.locked():
         return function(*args, **kwargs)
     if key not in known:
-        if len(known) >= _MOST_SIGNATURES:
-            known.clear()
-        known[key] = SEEN_ONCE
+        known.add(key)
     elif known[key] == SEEN_ONCE and _recording.acquire(blocking=False):
         try:
             apart = _with_own_storages(tensors)
