@@ -314,7 +314,11 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile, dep
         return min(room // ((height + width) * depth * a.itemsize), _MAX_STAGES)
 
     # Threads need a smaller buffer than the copy engine, so they store where that frees a needed stage.
-    stages, by_threads = stages_beside(sum(stored)), stages_beside(min(width, _WIDEST_STORE.value // 2))
+    # For three groups of float32 sums, the compiler leaves the room of a fourth between their buffers.
+    staged = (
+        min(width, _WIDEST_STORE.value // 2) * (4 if (height, parts.itemsize) == (3 * rows, 4) else 3) // 3
+    )
+    stages, by_threads = stages_beside(sum(stored)), stages_beside(staged)
     if splits == 1 and hopper.is_aligned(out) and stages >= min(by_threads, _ENOUGH_STAGES):
         sides = [(each, rows) if turned else (rows, each) for each in stored]
         vector, targets = 0, [None, 0, 0, *(hopper.descriptor(out, *each) for each in sides), *absent]

@@ -126,7 +126,8 @@ def test_two_launches_are_exact_on_integers(batch, m, n, k):
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(
-    "sizes", [(3, 333, 1000, 200), (1, 512, 512, 4096), (40, 130, 331, 77), (2, 2048, 2048, 512)]
+    "sizes",
+    [(3, 333, 1000, 200), (1, 512, 512, 4096), (40, 130, 331, 77), (2, 2048, 2048, 512), (4, 904, 904, 472)],
 )
 def test_tf32_is_rounded_and_not_cut_off(sizes):
     batch, m, n, k = sizes
