@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from cells import DEVICE, bundled, kernel_file, run_cell
+from kernelgrid.checking import relaunch
 from kernelgrid.checking.patterns import name_pattern
 from kernelgrid.checking.reference import slices
 from kernelgrid.checking.trial import prepare_trial
@@ -259,6 +260,25 @@ def test_a_rare_fault_in_an_out_is_found_too(monkeypatch):
             torch.neg(x, out=out)
 
     assert "1 of 1000 launches" in check(kernel, torch.neg, (4, 8)).reason
+
+
+@pytest.mark.parametrize("takes_out", [False, True])
+def test_a_result_that_is_completed_after_it_was_seen_to_differ_is_wrong(monkeypatch, takes_out):
+    """As when another stream finishes its work while the host looks at the comparison."""
+    monkeypatch.setattr(relaunch, "_SECONDS", 60)
+    monkeypatch.setattr(relaunch, "_INTERPRETED_S", 60)
+    calls, late, distance = iter(range(10**6)), [], relaunch._Relauncher.distance
+    monkeypatch.setattr(relaunch._Relauncher, "distance", lambda *given: (late.pop()(), distance(*given))[1])
+
+    def kernel(out, x):
+        if next(calls) == 700:
+            late.append(lambda: torch.neg(x, out=out))
+        else:
+            torch.neg(x, out=out)
+        return out
+
+    verdict = check(kernel if takes_out else lambda x: kernel(torch.zeros_like(x), x), torch.neg, (4, 8))
+    assert "1 of 1000 launches" in verdict.reason
 
 
 def test_a_truth_that_is_too_large_to_keep_gives_the_same_checks(tmp_path, monkeypatch):

@@ -112,9 +112,13 @@ class _Relauncher:
         """Launches `count` times, and returns the results whose bits are not the first's."""
         if not self.direct:
             return self.changed(self.launch(count))
-        for out in (outs := self._outs(count)):
+        for out in self._outs(count):
             self.runner.kernel(out)
-        return self._differing(outs, [ring[:count] for ring in self.rings])
+        return self._differing([self._snapshot(ring[:count]) for ring in self.rings])
+
+    def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What differed must be what is judged, although work on another stream may still complete it."""
+        return tensor.clone() if self.nbytes <= _SNAPSHOT_BYTES else tensor
 
     def launch(self, count: int) -> list[list[torch.Tensor]]:
         runner, batch = self.runner, []
@@ -129,17 +133,16 @@ class _Relauncher:
     def changed(self, batch: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         columns = zip(*batch, strict=True)
         return self._differing(
-            batch, [torch.stack(each) if len(each) > 1 else each[0][None] for each in columns]
+            [torch.stack(each) if each[1:] else self._snapshot(each[0])[None] for each in columns]
         )
 
-    def _differing(
-        self, batch: list[list[torch.Tensor]], stacks: list[torch.Tensor]
-    ) -> list[list[torch.Tensor]]:
+    def _differing(self, stacks: list[torch.Tensor]) -> list[list[torch.Tensor]]:
         pairs = zip(map(bits, stacks), map(bits, self.first), strict=True)
         differs = [
-            (later != first).reshape(len(batch), first.numel()).any(1).tolist() for later, first in pairs
+            (later != first).reshape(len(later), first.numel()).any(1).tolist() for later, first in pairs
         ]
-        return [each for each, *changes in zip(batch, *differs, strict=True) if any(changes)]
+        launches = (at for at, changes in enumerate(zip(*differs, strict=True)) if any(changes))
+        return [[each[at] for each in stacks] for at in launches]
 
     def distance(self, outputs: list[torch.Tensor]) -> torch.Tensor:
         """Roughly how far a result is from the first, in bounds: only the farthest is judged."""
