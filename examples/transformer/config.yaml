@@ -1,6 +1,6 @@
 # The bundled operators at a transformer's sizes. From the repository's root:
 #   snakemake --cores all --directory examples/transformer all export
-# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H100's export.
+# Without a GPU, the same command checks them on shrunken cases. dispatcher.py is an H200's export.
 # The tuning `none` leaves every choice to the kernel.
 
 baselines: [eager, peers]   # cuBLAS, cuDNN and flash, which torch.compile only calls unless it may autotune

@@ -9,15 +9,23 @@ Under "<=" the first bound that the size does not exceed is taken, and None stan
 """
 
 MADE_FOR = {
-    'GPU': 'NVIDIA H100 80GB HBM3',
+    'GPU': 'NVIDIA H200',
     'Driver': '580.178.04',
     'torch': '2.11.0+cu130',
     'Triton': '3.6.0',
     'Python': '3.12.3',
-    'Measured': '2026-12-30',
+    'Measured': '2026-12-31',
 }
 
 MEASURED = {
+    'add_rms_norm': {
+        'distribution': ['normal'],
+        'eps': [1e-06],
+        'dtype': ['bfloat16'],
+        'backward': [False],
+        'M': [16, 4096],
+        'N': [4096],
+    },
     'attention': {
         'dtype': ['bfloat16'],
         'backward': [False],
@@ -44,6 +52,7 @@ MEASURED = {
         'S': [2048, 4096, 8192, 65536],
         'D': [128],
     },
+    'gated_linear': {'dtype': ['bfloat16'], 'backward': [False], 'M': [16, 600, 4096], 'N': [28672], 'K': [4096]},
     'linear': {
         'dtype': ['bfloat16'],
         'backward': [False],
@@ -76,9 +85,11 @@ MEASURED = {
 }
 
 FROM_AUTOTUNER = {
+    'add_rms_norm': False,
     'attention': False,
     'cross_entropy': False,
     'decode_attention': False,
+    'gated_linear': False,
     'linear': False,
     'linear.tiled': False,
     'rms_norm': False,
@@ -86,9 +97,11 @@ FROM_AUTOTUNER = {
 }
 
 TUNINGS = {
+    'add_rms_norm': [{}],
     'attention': [{}],
-    'cross_entropy': [{'block': 4096, 'num_warps': 8}],
+    'cross_entropy': [{}],
     'decode_attention': [{}],
+    'gated_linear': [{}],
     'linear': [{}],
     'linear.tiled': [
         {'block_k': 128, 'block_m': 16, 'block_n': 64, 'num_stages': 4, 'num_warps': 4, 'splits': 4},
@@ -99,9 +112,11 @@ TUNINGS = {
 }
 
 RULES = {
+    'add_rms_norm': 0,
     'attention': 0,
     'cross_entropy': 0,
     'decode_attention': 0,
+    'gated_linear': 0,
     'linear': 0,
     'linear.tiled': ('K', '<=', {7662: ('M', '<=', {128: 0, None: 1}), None: ('M', '<=', {16: 0, None: 1})}),
     'rms_norm': ('backward', '==', {False: 0, True: 1}),
@@ -109,33 +124,40 @@ RULES = {
 }
 
 ROUTES = {
-    'attention': [(None, {}), ('kernel', {})],
-    'cross_entropy': [('kernel', {'block': 4096, 'num_warps': 8})],
-    'decode_attention': [(None, {})],
+    'add_rms_norm': [('kernel', {})],
+    'attention': [('kernel', {})],
+    'cross_entropy': [('kernel', {})],
+    'decode_attention': [('kernel', {'block_n': 64, 'num_stages': 3, 'num_warps': 4, 'per_processor': 1}), (None, {})],
+    'gated_linear': [('kernel', {})],
     'linear': [
         (None, {}),
         ('kernel', {}),
-        ('tiled', {'block_k': 128, 'block_m': 16, 'block_n': 64, 'num_stages': 4, 'num_warps': 4, 'splits': 4}),
+        ('kernel', {'design': 'pipelined'}),
+        ('kernel', {'design': 'persistent'}),
     ],
-    'rms_norm': [(None, {}), ('kernel', {'pin': True}), ('kernel', {'per_thread': 32})],
-    'softmax': [(None, {}), ('kernel', {'split': 2048})],
+    'rms_norm': [('kernel', {'pin': True}), ('kernel', {'per_thread': 32})],
+    'softmax': [('kernel', {'split': 2048}), (None, {})],
 }
 
 ROUTE_RULES = {
-    'attention': ('B', '<=', {2: ('S', '<=', {16383: 0, None: 1}), None: 1}),
+    'add_rms_norm': 0,
+    'attention': 0,
     'cross_entropy': 0,
-    'decode_attention': 0,
+    'decode_attention': ('B', '<=', {4: ('S', '<=', {8192: 0, None: 1}), None: 1}),
+    'gated_linear': 0,
     'linear': ('K', '<=', {
         7662: ('N', '<=', {
-            9385: 0,
-            20274: ('M', '<=', {16: 1, None: 0}),
-            60641: ('M', '<=', {16: 1, 599: 0, 600: 1, None: 0}),
-            None: ('M', '<=', {1: 2, None: 1}),
+            2048: ('M', '<=', {1023: 0, None: 1}),
+            5016: ('M', '<=', {1: 1, 7: 2, 8: 3, 16: 2, 256: 1, None: 0}),
+            9385: ('M', '<=', {15: 3, 100: 1, None: 0}),
+            20274: 0,
+            60641: ('M', '<=', {64: 1, 255: 0, 256: 1, None: 0}),
+            None: 0,
         }),
-        None: ('M', '<=', {16: 1, None: 0}),
+        None: ('M', '<=', {64: 1, None: 0}),
     }),
-    'rms_norm': ('backward', '==', {False: ('M', '<=', {362: 0, None: 1}), True: 2}),
-    'softmax': ('backward', '==', {False: ('M', '<=', {181: 0, None: 1}), True: ('M', '<=', {181: 0, None: 1})}),
+    'rms_norm': ('backward', '==', {False: 0, True: 1}),
+    'softmax': ('backward', '==', {False: 0, True: ('M', '<=', {181: 1, None: 0})}),
 }
 
 

@@ -2,11 +2,13 @@
 
 import json
 import re
+import statistics
 from itertools import pairwise
 
 import pytest
 
 from docs.manual import PAGES, inline, tokens
+from kernelgrid.analysis.ranking import best_cases, rank_cells
 from kernelgrid.analysis.run import load_run
 from kernelgrid.config.comparison import Comparison
 from kernelgrid.report import markdown
@@ -67,20 +69,33 @@ def assert_shown(rows, *pages):
 
 def test_the_kernels_figures_are_the_reference_runs():
     h100, h200 = (ROOT / "results/reference" / each for each in ("h100", "h200"))
-    own, fresh = figures_of(h200) | figures_of(h100 / "transformer"), figures_of(h100 / "fresh")
+    own, fresh = figures_of(h200) | figures_of(h200 / "transformer"), figures_of(h100 / "fresh")
     columns = [(own, "speed-up"), (own, "worst"), (own, "of limit"), (fresh, "speed-up"), (fresh, "worst")]
     assert_shown(
-        [(name, *(run[name][title] for run, title in columns)) for name in own], "docs/performance.md"
+        [(name, *(run[name][title] if name in run else "–" for run, title in columns)) for name in own],
+        "docs/performance.md",
     )
 
 
+def test_the_figures_of_the_hardest_matmuls_are_the_stored_ones():
+    run = load_run(ROOT / "results/reference/h100/matmuls")
+    cases = best_cases(run, rank_cells(run))
+    speedups = cases.groupby([cases["kernel"] != "linear", cases["case"].str.contains("tf32")])["speedup"]
+    titles = ["`linear`, from 17 to 1,024 rows"]
+    titles += [f"`batch_matmul`, aligned, {each}" for each in ("in half precision", "under TF32")]
+    figures = [(f"{statistics.geometric_mean(each):.2f}×", f"{each.min():.2f}×") for _, each in speedups]
+    assert_shown([(title, *each) for title, each in zip(titles, figures, strict=True)], "docs/performance.md")
+
+
 def test_the_figures_of_a_models_steps_are_the_stored_ones():
-    stored = json.loads((ROOT / "results/reference/h200/in_a_model.json").read_text())
+    stored = json.loads((ROOT / "results/reference/h100/in_a_model.json").read_text())
     rows = []
     for name, step in stored["steps"].items():
         called, graph = step["called_us"], step["graph_us"]
         ratios = [
-            times[rival] / times["bundled"] for times in (called, graph) for rival in ("torch", "compile")
+            rival_us / times["bundled"]
+            for times in (called, graph)
+            for rival_us in (times["torch"], min(times["compile"], times["max_autotune"]))
         ]
         rows.append((name, f"{graph['bundled'] / 1e3:.2f} ms", *(f"{each:.2f}×" for each in ratios)))
     assert_shown(rows, "docs/performance.md")

@@ -257,13 +257,14 @@ def test_the_first_screen_says_which_kernel_is_furthest_behind(visit, mixed, wid
 
 @pytest.mark.parametrize("width", [390, 1280])
 def test_a_real_losing_case_stands_beside_its_rival(visit, tmp_path, width):
-    findings = examine(load_run(ROOT / "results/reference/h100/transformer"))
+    findings = examine(load_run(ROOT / "results/reference/h200/transformer"))
     (tmp_path / "figures.json").write_text('{"figures": []}')
     (tmp_path / "index.html").write_text(render_page(Conclusion(findings), tmp_path), encoding="utf-8")
     page = visit(tmp_path, width)
     assert "unknown" not in page.inner_text(".scores")
     rows = [row.split("\t") for row in page.locator("#why-linear .rivals tr").all_inner_texts()]
     titles = {"Launches", "Programs", "Threads", "Registers", "Shared memory (KiB)", "Occupancy"}
+    titles |= {"Programs in a cluster"}
     assert titles <= {row[0] for row in rows} and {len(row) for row in rows} == {3}
     assert float(rows[1][1]) > float(rows[1][2])
     assert page.inner_text("#why-linear .command").startswith("snakemake --cores ")

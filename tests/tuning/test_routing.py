@@ -19,7 +19,7 @@ from report.runs import rendered, script
 from report.synthetic import cell, write_run
 from studies import ROOT
 
-TRANSFORMER = ROOT / "results/reference/h100/transformer"
+TRANSFORMER = ROOT / "results/reference/h200/transformer"
 
 
 def timed(size, time_us, eager_us=100, host_us=1, **more):
@@ -131,7 +131,7 @@ def test_a_file_without_route_is_still_read():
 
 
 @pytest.mark.parametrize("time", ["python", "device"])
-def test_nothing_that_a_stored_h100_run_ships_is_behind_eager(tmp_path, time):
+def test_nothing_that_a_stored_run_ships_is_behind_eager(tmp_path, time):
     run = load_run(TRANSFORMER)
     route = exported(shipping := choose_shipping(run, ShipSettings(time=time)), tmp_path)["route"]
     rows = device_times(run)
