@@ -119,13 +119,16 @@ def test_nsights_counters_explain_what_the_launch_cannot(tmp_path, text, expecte
     assert read_profiles([path]) == ()
 
 
-def test_a_rivals_counters_stand_beside_the_kernels(tmp_path):
-    run = load_run(ROOT / "results/reference/h200/search")
-    case = examine(run).cases.sort_values("speedup").iloc[0]
-    for name, sm in (("", 48), (".eager", 91)):
-        (tmp_path / f"a-{case['cell']}{name}.ncu.csv").write_text(COUNTERS.format(read=200, sm=sm))
-    pairs = beside_rivals(examine(replace(run, counters=read_counters(tmp_path.iterdir()))))
-    assert ("SM throughput", "48%", "91%") in pairs[case["cell"]]
+def test_a_rivals_counters_stand_beside_the_kernels():
+    """Two matmuls that lose to cuBLAS on an H200, with the columns of Nsight's files that are read."""
+    folder = ROOT / "tests/report/rival-h200"
+    run, cell = replace(load_run(folder), counters=read_counters(folder.glob("*.csv"))), "66e91429c76df867"
+    pairs = {("SM throughput", "55%", "69%"), ("L2 traffic", "677 MB", "592 MB")}
+    assert pairs | {("Programs in a cluster", "1", "2")} <= set(beside_rivals(examine(run))[cell])
+    [cause] = diagnose(run)[cell]
+    assert cause.name == "no_clusters" and "1.14 times its traffic" in cause.evidence
+    run.counters.loc[cell, "l2_bytes"] *= 2
+    assert [each.name for each in diagnose(run)[cell]] == ["more_traffic"]
 
 
 def test_the_report_is_given_only_the_counters_of_todays_cells(tmp_path, monkeypatch):
