@@ -8,6 +8,7 @@ import triton.language as tl
 
 from cells import DEVICE
 from kernelgrid import check
+from kernelgrid.backend.tensors import copy_of
 
 
 def draw(*shapes):
@@ -118,3 +119,45 @@ def test_a_buffer_that_no_checkpoint_holds_is_compared(rate, status):
 
     assert check(kernel := Observer(rate), Observer(0.1), *draw((4, 8))).status == status
     assert (kernel.most == 1).all()
+
+
+def test_a_fused_module_need_not_fill_its_references_scratch():
+    class Staged(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scratch", torch.zeros(4, 8, device=DEVICE), persistent=False)
+
+        def forward(self, x):
+            return self.scratch.copy_(x.exp()) * 2
+
+    class Fused(Staged):
+        def forward(self, x):
+            return x.exp() * 2
+
+    assert check(Fused(), reference := Staged(), *draw((4, 8))) and not reference.scratch.any()
+
+
+def test_an_infinity_stands_for_nan_only_where_the_inputs_hold_one():
+    (x,) = draw(64)
+    assert not check(lambda x: x.log().where(x > 0, -torch.inf), torch.log, x)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Pair(tuple):
+    pass
+
+
+def test_a_copy_keeps_a_containers_attributes():
+    def kernel(d, pair):
+        d["a"] = 2 * d["a"]
+        return d.a + pair[0] * pair.extra
+
+    a, b, c = draw(64, 64, 64)
+    (pair := Pair([b])).extra = c
+    twin = copy_of((Attributes(a=a), pair))
+    assert torch.equal(kernel(*twin), 2 * a + b * c) and twin[1].extra.data_ptr() != c.data_ptr()

@@ -130,6 +130,15 @@ def test_a_study_and_a_call_agree(tmp_path, source, backward, status):
     assert (run_cell(path, (4, 64), "float16", backward=backward)["status"], verdict.status) == (status,) * 2
 
 
+def test_a_study_finds_many_results_that_are_kept_by_one_input(tmp_path):
+    source = """
+def inputs(case): return draw(case), draw(case)
+def reference(x, y): return x * y
+def kernel(x, y, kept={}): return kept.setdefault(str(x.tolist()), x * y).clone()
+"""
+    assert "one input only" in run_cell(kernel_file(tmp_path, HEAD + source), (4, 64), "float16")["reason"]
+
+
 def test_keyword_inputs_reach_both_functions_and_have_their_gradients_checked():
     def reference(x, *, weight, eps):
         return x * weight + eps
@@ -207,4 +216,4 @@ def test_a_slow_kernel_in_the_interpreter_drops_passes_and_says_so():
     progress = Progress(deadline=time.monotonic() + 0.8)
     check_kernel(GuardedRunner(operation, {}), trial, progress, meanwhile=kernel)
     assert (assess(progress.row).status, len(calls)) == ("ok", 1)
-    assert "timing, the later calls" in progress.row["notes"]
+    assert "timing, a change of each input, the later calls" in progress.row["notes"]

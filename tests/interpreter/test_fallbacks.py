@@ -183,6 +183,31 @@ INNOCENT = {
             _neg[(programs,)](out := torch.empty_like(x), x, x.numel())
             return out
     """,
+    "a second launch that the sizes make needless": """
+        def kernel(x):
+            processors = torch.cuda.get_device_properties(0).multi_processor_count if x.is_cuda else 4
+            splits = min(processors, 1)
+            out = neg(x)
+            if splits == 1:
+                return out.contiguous()
+            return neg(-out)
+    """,
+    "a second launch for an argument that is absent": """
+        def kernel(x, more=None):
+            out = neg(x)
+            if more is not None and (x.is_cuda or triton.knobs.runtime.interpret):
+                return neg(out)
+            return out.contiguous()
+    """,
+    "a handler that is never reached": """
+        def kernel(x):
+            if x.numel() < 16:
+                return -x
+            try:
+                return neg(x)
+            except triton.OutOfResources:
+                return -x
+    """,
     "a launch that is chosen first": """
         def kernel(x):
             chosen = neg if x.is_cuda or triton.knobs.runtime.interpret else slow

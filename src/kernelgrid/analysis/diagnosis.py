@@ -343,7 +343,7 @@ def _difference(case: Facts, rival: Facts, lost_us: float) -> Cause:
         evidence = f"A program takes {ours:.0f} KiB of shared memory, and {theirs:.0f} KiB in {who}."
         return cause("shorter_pipeline", "less data in flight than the rival", evidence, "Raise num_stages.")
     if lacks_clusters:
-        advice, rule = f"Try num_ctas={rival.main_cluster:.0f}.", "ncu"
+        advice, rule = f"Try larger tiles, or launch with num_ctas={rival.main_cluster:.0f}.", "ncu"
         if (ratio := case.l2_bytes / max(rival.l2_bytes, 1)) > 0:
             in_clusters += f" Nsight Compute counted {ratio:.2f} times its traffic at the L2."
             rule = "tune"

@@ -122,15 +122,19 @@ def _mapped(value: Any, function: Callable[[Any], Any], types: Types, copies: di
 
     if isinstance(value, tuple):
         items = [mapped(each) for each in value]
-        return cls(*items) if hasattr(value, "_fields") else cls(items)
-    twin = copies[id(value)] = cls.__new__(cls) if kind is _Kind.OBJECT else copy.copy(value)
-    new: dict[int, Any] = {}
-    for key, each in _items(value, kind).items():
-        twin[key] = new[id(each)] = mapped(each)
-    attributes = _attributes(value).items()
-    _set_attributes(
-        twin, {name: new[id(each)] if id(each) in new else mapped(each) for name, each in attributes}
-    )
+        twin = copies[id(value)] = cls(*items) if hasattr(value, "_fields") else cls(items)
+    else:
+        twin = copies[id(value)] = cls.__new__(cls) if kind is _Kind.OBJECT else copy.copy(value)
+        for key, each in _items(value, kind).items():
+            twin[key] = mapped(each)
+    if kind is _Kind.DICT and cls.__dictoffset__ and vars(value) is value:
+        object.__setattr__(twin, "__dict__", twin)
+    elif attributes := _attributes(value):
+        new = {id(each): twin[key] for key, each in _items(value, kind).items()}
+        _set_attributes(
+            twin,
+            {name: new[id(each)] if id(each) in new else mapped(each) for name, each in attributes.items()},
+        )
     if kind is not _Kind.OBJECT:
         del copies[id(value)]
     return twin

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelgrid.backend.tensors import copy_of, with_own_generators
+from kernelgrid.backend.tensors import copy_of, fingerprint, with_own_generators
 from kernelgrid.checking.bias import check_bias
 from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner, compared, outputs_of
 from kernelgrid.checking.relaunch import check_again
@@ -129,11 +129,14 @@ def check_kernel(
 
     left_out: list[str] = []
     check_first_call(runner, trial, progress)
+    first_bits = fingerprint(runner.outputs)
     if affords(1 + _LATER_CALLS, "timing"):  # the first to go, since the interpreter's time says little
         meanwhile()
     progress.enter(Stage.LATER_CHECK)
+    if assess(progress.row) and affords(_TURN_CALLS + _LATER_CALLS, "a change of each input"):
+        progress.add_checks(check_inputs_in_turn(runner, trial, first_bits, fresh or trial))
     if affords(_LATER_CALLS, "the later calls"):
-        _check_later_calls(runner, trial, fresh, progress, patient)
+        _check_later_calls(runner, trial, first_bits, fresh, progress, patient)
     if assess(progress.row) and affords(_BIAS_CALLS, "further draws for a bias"):
         progress.add_checks(check_bias(runner, fresh or trial, progress.row))
     if left_out:
@@ -141,14 +144,19 @@ def check_kernel(
 
 
 def _check_later_calls(
-    runner: GuardedRunner, first: Trial, fresh: Trial | None, progress: Progress, patient: bool
+    runner: GuardedRunner,
+    first: Trial,
+    first_bits: str,
+    fresh: Trial | None,
+    progress: Progress,
+    patient: bool,
 ) -> None:
     """They follow a call on values that differ only in a part, so a kernel that reuses work is wrong."""
     trial, kind = (first, CallKind.AGAIN) if fresh is None else (fresh, CallKind.FRESH)
     earlier_bits = []
     if assess(progress.row):  # or the first check says more than this would
         if fresh is None:
-            require_new_results(runner, trial, progress.row)
+            require_new_results(runner, trial, first_bits, progress.row)
         earlier_bits = call_with_a_part_changed(runner, trial)
     checks, repeatable, launches = check_again(runner, trial, kind, patient)
     for index, check in enumerate(checks):
@@ -157,8 +165,6 @@ def _check_later_calls(
             checks[index] = check | {"output": f"{check['output']}, unchanged since a call on other values,"}
     progress.add_checks(checks)
     progress.record(repeatable=repeatable, launches=launches)
-    if assess(progress.row) and progress.has_time_for(_TURN_CALLS * runner.call_s):
-        progress.add_checks(check_inputs_in_turn(runner, trial))
 
 
 def check_first_call(runner: GuardedRunner, trial: Trial, progress: Progress, label: str = "") -> None:

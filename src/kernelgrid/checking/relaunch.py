@@ -118,7 +118,10 @@ class _Relauncher:
 
     def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
         """What differed must be what is judged, although work on another stream may still complete it."""
-        return tensor.clone() if self.nbytes <= _SNAPSHOT_BYTES else tensor
+        if self.nbytes > _SNAPSHOT_BYTES:
+            return tensor
+        # A copy of booleans would turn their poison into True.
+        return bits(tensor).clone().view(torch.bool) if tensor.dtype == torch.bool else tensor.clone()
 
     def launch(self, count: int) -> list[list[torch.Tensor]]:
         runner, batch = self.runner, []

@@ -27,26 +27,26 @@ def call_with_a_part_changed(runner: GuardedRunner, trial: Trial) -> list[str]:
     return []
 
 
-def check_inputs_in_turn(runner: GuardedRunner, trial: Trial) -> list[Row]:
-    """Finds a cache whose key lacks an input. The call before it must have had the trial's values.
+def check_inputs_in_turn(runner: GuardedRunner, first: Trial, before: str, trial: Trial) -> list[Row]:
+    """Finds a cache whose key lacks an input. The latest call had the `first` values, and gave `before`.
 
     Each call changes one more input. If that changes no bit, the kernel may also have no need of the input,
-    so it is not judged on those values: it gets the chance to remember them, and then the trial's again.
+    so it is not judged on those values: it gets the chance to remember such a change, and then the trial's.
     """
 
-    def bits_after(change: Callable[[Inputs], None]) -> str | None:
+    def bits_after(trial: Trial, change: Callable[[Inputs], None]) -> str | None:
         with suppress(Exception):
             return fingerprint(runner.call(trial, LATER_FILL, change=change))
         return None
 
-    count, checks = min(len(floats_in(runner.operation.arguments(trial.inputs))), _MOST_INPUTS), []
+    count, checks = min(len(floats_in(runner.operation.arguments(first.inputs))), _MOST_INPUTS), []
     if count < 2:
         return []
-    bits: list[str | None] = [fingerprint(runner.outputs)]
-    bits += (bits_after(partial(_halve_a_part, among=slice(index + 1))) for index in range(count))
+    bits: list[str | None] = [before]
+    bits += (bits_after(first, partial(_halve_a_part, among=slice(index + 1))) for index in range(count))
     for index in (index for index in range(count) if bits[index] and bits[index] == bits[index + 1]):
-        bits_after(_roll)
-        bits_after(partial(_halve_a_part, among=slice(index, index + 1)))
+        bits_after(trial, _roll)
+        bits_after(trial, partial(_halve_a_part, among=slice(index, index + 1)))
         checks += compared(runner.call(trial, LATER_FILL), trial, CallKind.ONE_INPUT)
     return checks
 
@@ -61,12 +61,12 @@ def _halve_a_part(inputs: Inputs, among: slice = slice(None)) -> None:
             part.copy_(part.double() / 2)
 
 
-def require_new_results(runner: GuardedRunner, trial: Trial, row: Row) -> None:
+def require_new_results(runner: GuardedRunner, trial: Trial, before: str, row: Row) -> None:
     """Stands in for a fresh draw, at new addresses. Raises KernelFault if a change changes no result.
 
     A kernel that remembers many calls gets past a change of all values, but not past that of a part.
     """
-    before, occupied, runner.buffers = fingerprint(runner.outputs), runner.buffers, {}
+    occupied, runner.buffers = runner.buffers, {}
     for change, what in ((_halve_a_part, "with a part of an input changed"), (_roll, "for other values")):
         is_stale = False
         with suppress(Exception):

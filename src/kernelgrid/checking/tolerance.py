@@ -112,6 +112,7 @@ class Target:
     selection: Selection | None = None
     is_eager: bool = False  # whether eager's result stands in for the truth
     is_exact: bool = False  # whether the values are only selected from the inputs, and so get no tolerance
+    has_infinite_inputs: bool = False  # then the order of the steps decides whether one becomes NaN
     empty: str = ""  # why meeting it says nothing
     eager_is_telling: bool = False  # whether equalling eager bit for bit says something even so
     telling_error: float = -1.0  # or else, the norm of an error that is small enough to say something
@@ -145,7 +146,7 @@ class Target:
         fine = (
             error.isfinite()
             | same(truth)
-            | (got.isinf() & truth.isnan())  # the order of the steps decides which one an infinity becomes
+            | (got.isinf() & truth.isnan() & self.has_infinite_inputs)
             | (got.isinf() & (truth * got.sign() + self.bound[part] >= largest))
         )
         if self.eager is not None:

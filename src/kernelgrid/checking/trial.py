@@ -194,6 +194,8 @@ def prepare_trial(
         for position, name in _names(reference, eagers).items():
             ignored = gaps[position] if gaps[position] is not None and gaps[position].any() else None
             trial.expected.append(_expect(trial, name, position, eagers[position], ignored))
+        for target in trial._targets:
+            target.has_infinite_inputs = planted_nonfinite
         if not trial.expected:
             raise FileError("the reference returns no tensor and changes no input")
         if precision.working < TF32_EPSILON:

@@ -31,6 +31,7 @@ from kernelgrid.contract.modules import (
     buffer_places,
     count_buffers,
     modules_restored,
+    saved_buffers,
     state_buffers,
     trained_parameters,
 )
@@ -175,8 +176,8 @@ class Operation:
             notes.append("no parameter's gradient is checked, because the reference has none")
         return notes
 
-    def _try_module(self, arguments: Inputs, keywords: Mapping[str, Any]) -> tuple[Any, list[str]]:
-        """One call of the reference that leaves no trace: its result, and the buffers that it updates."""
+    def _try_module(self, arguments: Inputs, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """One call of the reference that leaves no trace: its result, and its buffers' new values."""
         module: Any = self._model
         before = {name: each.clone() for name, each in state_buffers(module).items()}
         arguments, keywords = copy_of((arguments, keywords))
@@ -184,16 +185,34 @@ class Operation:
             result = map_tensors(torch.clone, module(*arguments, **keywords))
             after = state_buffers(module)
             alike = (name for name in before if name in after and after[name].shape == before[name].shape)
-            return result, [name for name in alike if not same_bits(before[name], after[name])]
+            return result, {
+                name: after[name].clone() for name in alike if not same_bits(before[name], after[name])
+            }
 
     def _updated_buffers(self, given: Inputs) -> tuple[Buffer, ...]:
         """Those that the reference updates and the kernel has too, with their present values."""
         updated, partners = list[str](), self.weights.buffers
         if buffers := state_buffers(self.declared("reference")):
             with suppress(Exception):  # the check's own run of the reference reports it, or fits in slices
-                updated = self._try_module(*self._split(given))[1]
+                updated = self._without_scratch(given, self._try_module(*self._split(given))[1])
         self._uncompared = [name for name in updated if name not in partners]
         return tuple(Buffer(name, buffers[name].detach().clone()) for name in updated if name in partners)
+
+    def _without_scratch(self, given: Inputs, updates: Mapping[str, torch.Tensor]) -> list[str]:
+        """Scratch is a buffer that no checkpoint holds, and whose earlier values a call wholly replaces."""
+        module: Any = self._model
+        buffers, saved = state_buffers(module), saved_buffers(module)
+        if not (
+            unsaved := [name for name in updates if name not in saved and buffers[name].is_floating_point()]
+        ):
+            return list(updates)
+        with modules_restored([module], parameters=False):
+            for name in unsaved:
+                buffers[name].data.copy_(buffers[name].float() + 1)
+            again = self._try_module(*self._split(given))[1]
+        return [
+            name for name in updates if name not in unsaved or not same_bits(updates[name], again.get(name))
+        ]
 
     def _require_weights(self, inputs: Inputs) -> None:
         """Raises if the kernel lacks a constant that the reference updates, or that changes its result."""

@@ -83,6 +83,7 @@ class FallbackWatch:
     def fallback(self) -> str:
         """Why the call's kernel, or one of them, was not launched; empty if no condition kept it back."""
         which = "a Triton kernel was left out" if self._launches else "no Triton kernel was launched"
+        depth = 1 if self._launches else 3  # a number of splits may stem from the device, and is no fallback
         for code, ran in self._ran.items():
             source = _source(code.co_filename)
             if self._launches:
@@ -91,7 +92,9 @@ class FallbackWatch:
             else:
                 conditions = source.conditions(code, ran.scope)
             for node, test, branches in conditions:
-                if isinstance(test, str) or source.asks_for_the_device(test, ran.scope):
+                if isinstance(node, ast.Try) and ran.last_line < node.handlers[0].lineno:
+                    continue
+                if isinstance(test, str) or source.asks_for_the_device(test, ran.scope, depth):
                     launching = [_leads_to_a_kernel(each, ran.scope) for each in branches]
                     if any(launching) and not all(launching):
                         cause = test if isinstance(test, str) else f"`{ast.unparse(test)}`"
@@ -116,7 +119,10 @@ def _passed_over(nodes: Iterable[Any], ran: _Ran, launches: set[Place]) -> Itera
 
     def works(branch: list[Any]) -> bool:
         names = {node.id for each in branch for node in ast.walk(each) if isinstance(node, ast.Name)}
-        return bool(names & ran.tensors) and not isinstance(branch[-1], ast.Raise)
+        match branch:
+            case [ast.Return(ast.Name())] | [*_, ast.Raise()]:
+                return False
+        return bool(names & ran.tensors)
 
     for at, node in enumerate(nodes := list(nodes)):
         branches: list[list[Any]] = []
@@ -129,7 +135,7 @@ def _passed_over(nodes: Iterable[Any], ran: _Ran, launches: set[Place]) -> Itera
             if taken in (branches[0], node.orelse):
                 yield from _passed_over(taken, ran, launches)
         elif getattr(node, "lineno", 0) <= ran.last_line:
-            if branches and all(map(works, branches)):
+            if branches and all(map(works, branches)) and "interpret" not in ast.unparse(node.test).lower():
                 yield node, node.test, branches
             yield from _passed_over(ast.iter_child_nodes(node), ran, launches)
 
@@ -155,7 +161,7 @@ class _Source:
                 if choice := _choice(node, root, scope):
                     yield node, *choice
 
-    def asks_for_the_device(self, test: ast.AST, scope: Scope, depth: int = 3) -> bool:
+    def asks_for_the_device(self, test: ast.AST, scope: Scope, depth: int) -> bool:
         """Whether the expression names a device, itself or through a variable or a function's result."""
         for operand in _operands(test):
             if _DEVICE_WORDS.search(ast.unparse(operand)):
@@ -213,7 +219,7 @@ def _choice(node: ast.AST, root: ast.AST, scope: Scope) -> tuple[ast.expr | str,
             return "the operator's kernel for this device", [[ast.Name(name)], list(body)]
         case ast.BoolOp(_, [test, *rest]):  # as in `x.is_cuda and fast or slow`
             return test, [list(rest), []]
-        case ast.Try([ast.Assert(test), *rest], handlers):
+        case ast.Try([ast.Assert(test), *rest], handlers) if handlers:
             branches = [rest, *(each.body for each in handlers)]
         case ast.Try(body, handlers) if handlers and "Import" not in ast.dump(node):
             test, branches = "a caught exception", [body, *(each.body for each in handlers)]
