@@ -23,52 +23,48 @@ A rule is a place in the kernel's list of tunings or routes, or a name, a test a
 Under "<=" the first bound that the size does not exceed is taken, and None stands for any larger size.
 """
 '''
-# `pick` shares no code with `route`: an exported file is recognised by this very text.
-_PICK = '''
+# Each function gets its own copy of the walk, because an exported file is recognised by its very text.
+_WALK = """\
+    while not isinstance(rule, int):
+        name, test, branches = rule
+        if name not in sizes:
+            raise TypeError(f"the {what} of {{kernel}} depends on {{name}}, which was not given")
+        value = sizes[name]
+        if test == "<=":
+            value = next(bound for bound in branches if bound is None or value <= bound)
+        elif name.endswith("dtype"):
+            value = str(value).removeprefix("torch.")
+        if value not in branches:
+            {otherwise}
+        rule = branches[value]
+"""
+_PICK = (
+    '''
 def pick(kernel, /, **sizes):
     """The keyword arguments for `kernel`. Give `dtype` and the options too, if its rule names them."""
     if kernel not in RULES:
         known = ", ".join(RULES) or "nothing, because no case with named sizes was timed on a GPU"
         raise KeyError(f"there is no tuning for {kernel}; this file serves {known}")
     rule = RULES[kernel]
-    while not isinstance(rule, int):
-        name, test, branches = rule
-        if name not in sizes:
-            raise TypeError(f"the tuning of {kernel} depends on {name}, which was not given")
-        value = sizes[name]
-        if test == "<=":
-            value = next(bound for bound in branches if bound is None or value <= bound)
-        elif name.endswith("dtype"):
-            value = str(value).removeprefix("torch.")
-        if value not in branches:
-            raise ValueError(f"{kernel} has no tuning for {name}={value!r}")
-        rule = branches[value]
-    return dict(TUNINGS[kernel][rule])
 '''
-_ROUTE = '''
+    + _WALK.format(
+        what="tuning", otherwise='raise ValueError(f"{kernel} has no tuning for {name}={value!r}")'
+    )
+    + "    return dict(TUNINGS[kernel][rule])\n"
+)
+_ROUTE = (
+    '''
 def route(kernel, /, **sizes):
     """The name of the function to call and its keyword arguments, or (None, {}) for eager."""
     if kernel not in ROUTE_RULES:
         known = ", ".join(ROUTE_RULES) or "nothing, because no case was timed on a GPU"
         raise KeyError(f"there is no route for {kernel}; this file serves {known}")
     rule = ROUTE_RULES[kernel]
-    while not isinstance(rule, int):
-        name, test, branches = rule
-        if name not in sizes:
-            raise TypeError(f"the route of {kernel} depends on {name}, which was not given")
-        value = sizes[name]
-        if test == "<=":
-            value = next(bound for bound in branches if bound is None or value <= bound)
-        elif name.endswith("dtype"):
-            value = str(value).removeprefix("torch.")
-        if value not in branches:
-            return None, {}
-        rule = branches[value]
-    variant, tuning = ROUTES[kernel][rule]
-    return variant, dict(tuning)
 '''
-_PICK_TABLES = ("MADE_FOR", "MEASURED", "FROM_AUTOTUNER", "TUNINGS", "RULES")
-_TABLES = (*_PICK_TABLES, "ROUTES", "ROUTE_RULES")
+    + _WALK.format(what="route", otherwise="return None, {}")
+    + "    variant, tuning = ROUTES[kernel][rule]\n    return variant, dict(tuning)\n"
+)
+_TABLES = ("MADE_FOR", "MEASURED", "FROM_AUTOTUNER", "TUNINGS", "RULES", "ROUTES", "ROUTE_RULES")
 
 
 @dataclass(frozen=True)
