@@ -19,7 +19,7 @@ from kernelgrid.backend.settings import switches_restored
 from kernelgrid.backend.tensors import (
     Inputs,
     dtype_name,
-    floats_in,
+    narrowest_dtype,
     tensors_in,
 )
 from kernelgrid.checking.driver import Progress, check_kernel
@@ -66,8 +66,7 @@ class GivenCall:
     @property
     def dtype(self) -> str:
         """The narrowest among the inputs, which stands for a case's."""
-        floats = [each.dtype for each in floats_in([self.arguments, self.keywords])]
-        return dtype_name(max(floats, key=lambda each: torch.finfo(each).eps, default=torch.float32))
+        return narrowest_dtype([self.arguments, self.keywords]) or "float32"
 
     def operation(self, kernel: Function, match: WeightMatch | None = None) -> Operation:
         names = {**self.declared, "kernel": kernel, "weight_match": match}

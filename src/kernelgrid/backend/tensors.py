@@ -33,6 +33,12 @@ def floats_in(tree: Any) -> list[torch.Tensor]:
     return [each for each in tensors_in(tree) if each.is_floating_point()]
 
 
+def narrowest_dtype(tree: Any) -> str:
+    """The name of the least precise floating-point type among the tensors; empty if there is none."""
+    dtypes = [each.dtype for each in floats_in(tree)]
+    return dtype_name(max(dtypes, key=lambda each: torch.finfo(each).eps)) if dtypes else ""
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of the containers and objects, with `function` of each tensor in its place."""
     return map_instances(function, tree, torch.Tensor)

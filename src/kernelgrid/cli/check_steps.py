@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-
-from kernelgrid.backend.tensors import dtype_name, floats_in
+from kernelgrid.backend.tensors import narrowest_dtype
 from kernelgrid.checking.driver import Progress
 from kernelgrid.contract.failures import UsageError
 from kernelgrid.contract.kernel_file import Case
@@ -32,8 +30,8 @@ def measure_without_sizes(session: Session, cell: Cell, report: Report) -> None:
 def _draw_without_sizes(session: Session, cell: Cell, operation: FileOperation, progress: Progress) -> None:
     progress.enter(Stage.INPUTS)
     inputs = FileOperation(operation.file, _Sizeless(**vars(operation.case)), COMMAND).draw(cell.seed)
-    if dtypes := [each.dtype for each in floats_in(inputs)]:  # such a file may ignore the case's dtype too
-        progress.record(drawn_dtype=dtype_name(max(dtypes, key=lambda each: torch.finfo(each).eps)))
+    if dtype := narrowest_dtype(inputs):  # such a file may ignore the case's dtype too
+        progress.record(drawn_dtype=dtype)
 
 
 class _Sizeless(Case):

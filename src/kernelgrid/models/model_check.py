@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelgrid.backend.tensors import dtype_name
+from kernelgrid.backend.tensors import narrowest_dtype
 from kernelgrid.checking.driver import Progress, check_kernel
 from kernelgrid.checking.guarded_runner import GuardedRunner
 from kernelgrid.checking.trial import prepare_trial
@@ -250,8 +250,7 @@ class ModelCheck:
     def _check(self, name: str, call: ModelCall) -> CheckedCall:
         weights, others = self._weights(name, call)
         floats = [each.value for each in find((call.args, call.kwargs))] + [each.tensor for each in weights]
-        dtypes = [each.dtype for each in floats if each.is_floating_point()]
-        dtype = dtype_name(max(dtypes, key=lambda each: torch.finfo(each).eps, default=torch.float32))
+        dtype = narrowest_dtype(floats) or "float32"
 
         def steps(progress: Progress) -> None:
             nonlocal call
