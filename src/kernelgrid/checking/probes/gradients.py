@@ -43,9 +43,7 @@ def check_autograd(
 class _Derived(Operation):
     """Another operation with some declarations replaced, and `around(function, ...)` as each forward pass."""
 
-    def __init__(
-        self, base: Operation, changed: Mapping[str, Any], around: Callable[..., Any] | None = None
-    ) -> None:
+    def __init__(self, base: Operation, changed: Mapping[str, Any], around: Callable[..., Any]) -> None:
         super().__init__(changed, base.device, base.backward, base.wording, base.keywords)
         self.base, self.around = base, around
 
@@ -53,7 +51,7 @@ class _Derived(Operation):
         return super().declared(name, default) if name in self.names else self.base.declared(name, default)
 
     def as_called(self, function: Function) -> Function:
-        return super().as_called(partial(self.around, function) if self.around else function)
+        return super().as_called(partial(self.around, function))
 
 
 def _with_frozen_inputs(operation: Operation, inputs: Inputs) -> dict[str, Operation]:
@@ -63,12 +61,8 @@ def _with_frozen_inputs(operation: Operation, inputs: Inputs) -> dict[str, Opera
         raise Unsuitable("only one input has a gradient")
     ways: dict[str, Operation] = {}
     for index, at in tensors[:_MOST_FROZEN]:
-        if len(floats_in(inputs[index])) == 1:
-            others = [each for each in trained if each != index]
-            ways[f" (with {called[index]} frozen)"] = _Derived(operation, {"DIFFERENTIATE": others})
-        else:
-            frozen = partial(_with_one_frozen, index, at)
-            ways[f" (with {called[index]}'s tensor {at} frozen)"] = _Derived(operation, {}, frozen)
+        name = called[index] + f"'s tensor {at}" * (len(floats_in(inputs[index])) > 1)
+        ways[f" (with {name} frozen)"] = _Derived(operation, {}, partial(_with_one_frozen, index, at))
     return ways
 
 
