@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelgrid.backend.tensors import copy_of, fingerprint, with_own_generators
+from kernelgrid.backend.tensors import copy_of, with_own_generators
 from kernelgrid.checking.bias import check_bias
 from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner, compared, outputs_of
 from kernelgrid.checking.relaunch import check_again
@@ -128,8 +128,7 @@ def check_kernel(
         return not is_slow
 
     left_out: list[str] = []
-    check_first_call(runner, trial, progress)
-    first_bits = fingerprint(runner.outputs)
+    first_bits = check_first_call(runner, trial, progress)
     if affords(1 + _LATER_CALLS, "timing"):  # the first to go, since the interpreter's time says little
         meanwhile()
     progress.enter(Stage.LATER_CHECK)
@@ -146,7 +145,7 @@ def check_kernel(
 def _check_later_calls(
     runner: GuardedRunner,
     first: Trial,
-    first_bits: str,
+    first_bits: list[str],
     fresh: Trial | None,
     progress: Progress,
     patient: bool,
@@ -167,8 +166,11 @@ def _check_later_calls(
     progress.record(repeatable=repeatable, launches=launches)
 
 
-def check_first_call(runner: GuardedRunner, trial: Trial, progress: Progress, label: str = "") -> None:
-    """One checked call, as most probes make it. `label` follows the name of each output in a reason."""
+def check_first_call(runner: GuardedRunner, trial: Trial, progress: Progress, label: str = "") -> list[str]:
+    """One checked call, as most probes make it. Returns the fingerprint of each output.
+
+    `label` follows the name of each output in a reason.
+    """
     progress.record(tolerance_json=to_json(runner.operation.declared("TOLERANCE", {})))
     progress.note(*trial.notes)
     progress.enter(Stage.FIRST_CHECK)
@@ -181,7 +183,9 @@ def check_first_call(runner: GuardedRunner, trial: Trial, progress: Progress, la
         fault.args = (f"{fault}{label}",)
         raise
     progress.add_checks([each | {"output": each["output"] + label} for each in checks])
-    progress.record(output_bits=digest([each["bits"] for each in checks[: len(trial.expected)]]))
+    bits = [each["bits"] for each in checks[: len(trial.expected)]]
+    progress.record(output_bits=digest(bits))
+    return bits
 
 
 def _simulated(runner: GuardedRunner, trial: Trial, progress: Progress) -> list[Row]:

@@ -173,9 +173,7 @@ class _Relauncher:
             stall_stream(min(5e-4 + 2 * runner.call_s, 0.05))
             for buffer, content in runner.originals.items():
                 buffer.body.copy_(content)
-            (outputs,) = self.launch(1)
-            if self.nbytes <= _SNAPSHOT_BYTES:
-                outputs = [each.clone() for each in outputs]
+            outputs = list(map(self._snapshot, self.launch(1)[0]))
         torch.cuda.synchronize()
         return compared(outputs, self.trial, CallKind.STREAM) if self.changed([outputs]) else []
 

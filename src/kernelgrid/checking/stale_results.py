@@ -22,31 +22,30 @@ _FEW = 16  # a kernel may well look at all elements of a smaller tensor
 
 def call_with_a_part_changed(runner: GuardedRunner, trial: Trial) -> list[str]:
     """Returns the fingerprint of each output. The call before it must have had wholly other values."""
+    return _bits_after(runner, trial, _halve_a_part)
+
+
+def _bits_after(runner: GuardedRunner, trial: Trial, change: Callable[[Inputs], None]) -> list[str]:
+    """The fingerprint of each output for changed values; none if the kernel raises."""
     with suppress(Exception):
-        return [fingerprint([each]) for each in runner.call(trial, LATER_FILL, change=_halve_a_part)]
+        return [fingerprint([each]) for each in runner.call(trial, LATER_FILL, change=change)]
     return []
 
 
-def check_inputs_in_turn(runner: GuardedRunner, first: Trial, before: str, trial: Trial) -> list[Row]:
+def check_inputs_in_turn(runner: GuardedRunner, first: Trial, before: list[str], trial: Trial) -> list[Row]:
     """Finds a cache whose key lacks an input. The latest call had the `first` values, and gave `before`.
 
     Each call changes one more input. If that changes no bit, the kernel may also have no need of the input,
     so it is not judged on those values: it gets the chance to remember such a change, and then the trial's.
     """
-
-    def bits_after(trial: Trial, change: Callable[[Inputs], None]) -> str | None:
-        with suppress(Exception):
-            return fingerprint(runner.call(trial, LATER_FILL, change=change))
-        return None
-
     count, checks = min(len(floats_in(runner.operation.arguments(first.inputs))), _MOST_INPUTS), []
     if count < 2:
         return []
-    bits: list[str | None] = [before]
-    bits += (bits_after(first, partial(_halve_a_part, among=slice(index + 1))) for index in range(count))
+    changes = (partial(_halve_a_part, among=slice(index + 1)) for index in range(count))
+    bits = [before, *(_bits_after(runner, first, each) for each in changes)]
     for index in (index for index in range(count) if bits[index] and bits[index] == bits[index + 1]):
-        bits_after(trial, _roll)
-        bits_after(trial, partial(_halve_a_part, among=slice(index, index + 1)))
+        _bits_after(runner, trial, _roll)
+        _bits_after(runner, trial, partial(_halve_a_part, among=slice(index, index + 1)))
         checks += compared(runner.call(trial, LATER_FILL), trial, CallKind.ONE_INPUT)
     return checks
 
@@ -61,7 +60,7 @@ def _halve_a_part(inputs: Inputs, among: slice = slice(None)) -> None:
             part.copy_(part.double() / 2)
 
 
-def require_new_results(runner: GuardedRunner, trial: Trial, before: str, row: Row) -> None:
+def require_new_results(runner: GuardedRunner, trial: Trial, before: list[str], row: Row) -> None:
     """Stands in for a fresh draw, at new addresses. Raises KernelFault if a change changes no result.
 
     A kernel that remembers many calls gets past a change of all values, but not past that of a part.
@@ -71,7 +70,8 @@ def require_new_results(runner: GuardedRunner, trial: Trial, before: str, row: R
         is_stale = False
         with suppress(Exception):
             change(changed := copy_of(trial.inputs))
-            if fingerprint(outputs := runner.call(trial, LATER_FILL, changed)) == before:
+            outputs = runner.call(trial, LATER_FILL, changed)
+            if [fingerprint([each]) for each in outputs] == before:
                 truth = prepare_trial(runner.operation, changed, made_up=True)
                 is_stale = (
                     assess(row | {"checks": compared(outputs, truth, CallKind.FRESH)}).status == "wrong"

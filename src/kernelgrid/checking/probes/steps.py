@@ -24,9 +24,10 @@ def suitable_trial(operation: Operation, inputs: Inputs, planted_nonfinite: bool
     """Raises Unsuitable if the reference makes no sense of the inputs."""
     with unsuitable_for("the reference"):
         trial = prepare_trial(operation, inputs, planted_nonfinite, made_up=True)
-    if any(each.compared for each in trial.only_nan):
+    only_nan = trial.only_nan
+    if any(each.compared for each in only_nan):
         raise Unsuitable("the reference overflows, and gives only NaN")
-    if trial.only_nan and not planted_nonfinite:
+    if only_nan and not planted_nonfinite:
         raise Unsuitable("the reference gives only NaN")
     return trial
 
