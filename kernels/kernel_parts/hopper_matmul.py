@@ -314,10 +314,9 @@ def _launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, tile: Tile, dep
         return min(room // ((height + width) * depth * a.itemsize), _MAX_STAGES)
 
     # Threads need a smaller buffer than the copy engine, so they store where that frees a needed stage.
-    # For three groups of float32 sums, the compiler leaves the room of a fourth between their buffers.
-    staged = (
-        min(width, _WIDEST_STORE.value // 2) * (4 if (height, parts.itemsize) == (3 * rows, 4) else 3) // 3
-    )
+    staged = min(width, _WIDEST_STORE.value // 2)
+    if height == 3 * rows and parts.itemsize == 4:  # the compiler leaves a fourth group's room between them
+        staged = staged * 4 // 3
     stages, by_threads = stages_beside(sum(stored)), stages_beside(staged)
     if splits == 1 and hopper.is_aligned(out) and stages >= min(by_threads, _ENOUGH_STAGES):
         sides = [(each, rows) if turned else (rows, each) for each in stored]

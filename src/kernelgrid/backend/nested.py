@@ -142,15 +142,14 @@ def _mapped(value: Any, function: Callable[[Any], Any], types: Types, copies: di
 
 def structure_restorers(tree: Any) -> list[Callable[[], None]]:
     """A call for each list, dict and object in `tree`, which makes it hold again what it holds now."""
-    holders = [
-        (each, _kind_of(type(each))) for each in instances_in(tree, object) if not isinstance(each, tuple)
-    ]
-    with_items = [_restorer(*each) for each in holders if each[1] in (_Kind.SEQUENCE, _Kind.DICT)]
-    return with_items + [
-        _restorer(each, _Kind.OBJECT)
-        for each, kind in holders
-        if kind is _Kind.OBJECT or (kind is not _Kind.LEAF and _attributes(each))
-    ]
+    restorers = []
+    for each in instances_in(tree, object):
+        if (kind := _kind_of(type(each))) is _Kind.LEAF or isinstance(each, tuple):
+            continue
+        restorers.append(_restorer(each, kind))
+        if kind is not _Kind.OBJECT and _attributes(each):
+            restorers.append(_restorer(each, _Kind.OBJECT))
+    return restorers
 
 
 def _restorer(holder: Any, kind: _Kind) -> Callable[[], None]:
