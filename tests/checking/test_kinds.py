@@ -1,6 +1,7 @@
 """Each kind of verdict, on the smallest functions that show it."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -298,11 +299,14 @@ def test_right_results_with_other_bits_are_recorded():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("waits", "is_joined"), [(False, True), (True, False), (True, True)])
-def test_work_on_another_stream_must_wait_and_be_waited_for(waits, is_joined):
+@pytest.mark.parametrize("host_s", [0, 0.01])
+def test_work_on_another_stream_must_wait_and_be_waited_for(waits, is_joined, host_s):
     side = torch.cuda.Stream()
 
     def kernel(out, x):
         caller = torch.cuda.current_stream()
+        if caller != torch.cuda.default_stream():  # a host that is busy just then
+            time.sleep(host_s)
         if waits:
             side.wait_stream(caller)
         with torch.cuda.stream(side):

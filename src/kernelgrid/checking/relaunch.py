@@ -26,6 +26,8 @@ _SECONDS, _SECONDS_WITH_SCRATCH = 0.008, 0.5
 _INTERPRETED_S = 2e-3
 _BATCH, _BATCH_BYTES, _SNAPSHOT_BYTES = 128, 32 << 20, 256 << 20
 _ALIGNMENT = 512
+# A busy host needs a longer stall. A kernel that waits for the device outlasts any, so there are few.
+_STALL_FACTORS, _LONGEST_STALL_S = (1, 8, 64), 0.1
 
 
 def check_again(
@@ -163,19 +165,31 @@ class _Relauncher:
 
         So work on another stream meets blank inputs unless it waits, and is missed unless it is waited for.
         """
-        runner, device = self.runner, self.runner.operation.device
-        if device.type != "cuda":
+        if self.runner.operation.device.type != "cuda":
             return []
-        for buffer in runner.originals:
+        checks, usual_s = list[Row](), 5e-4 + 2 * self.runner.call_s
+        for factor in _STALL_FACTORS:
+            outputs, in_time = self._after_a_stall(min(factor * usual_s, _LONGEST_STALL_S))
+            if self.changed([outputs]):
+                checks += compared(outputs, self.trial, CallKind.STREAM)
+            if in_time:
+                break
+        return checks
+
+    def _after_a_stall(self, seconds: float) -> tuple[list[torch.Tensor], bool]:
+        """The outputs, and whether the host had enqueued all of its work before the stall ended."""
+        for buffer in self.runner.originals:
             buffer.body.zero_()
         torch.cuda.synchronize()
-        with torch.cuda.stream(_stream(torch.cuda.current_device())):
-            stall_stream(min(5e-4 + 2 * runner.call_s, 0.05))
-            for buffer, content in runner.originals.items():
+        with torch.cuda.stream(stream := _stream(torch.cuda.current_device())):
+            stall_stream(seconds)
+            stalled = stream.record_event()
+            for buffer, content in self.runner.originals.items():
                 buffer.body.copy_(content)
             outputs = list(map(self._snapshot, self.launch(1)[0]))
+            in_time = not stalled.query()
         torch.cuda.synchronize()
-        return compared(outputs, self.trial, CallKind.STREAM) if self.changed([outputs]) else []
+        return outputs, in_time
 
 
 @cache
