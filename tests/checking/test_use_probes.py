@@ -166,6 +166,7 @@ def test_rows_whose_bits_depend_on_the_batch_are_noted(tmp_path, reference, kern
         ("shape", "x.new_empty(len(x))", "wrong"),
         ("dtype", "x.half()", "wrong"),
         ("strides", "x.new_empty(x.T.shape).T", "wrong"),
+        ("like_the_input", "torch.empty_like(x)", "wrong"),
         ("raising", "1 / 0", "skipped"),
     ],
 )
@@ -173,7 +174,7 @@ def test_a_registered_fake_must_describe_the_result(tmp_path, name, fake, status
     source = f"""
 def reference(x): return 2 * x
 @torch.library.custom_op("probed::{name}", mutates_args=())
-def double(x: torch.Tensor) -> torch.Tensor: return 2 * x
+def double(x: torch.Tensor) -> torch.Tensor: return 2 * x.contiguous()
 double.register_fake(lambda x: {fake})
 def kernel(x): return double(x)
 """

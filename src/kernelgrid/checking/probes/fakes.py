@@ -1,11 +1,14 @@
 """The registered fakes of a kernel's custom operators, whose shapes and strides torch.compile trusts."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from kernelgrid.backend.tensors import Inputs, copy_of
-from kernelgrid.checking.driver import Progress
+from kernelgrid.checking.driver import Progress, Refusal
+from kernelgrid.checking.probes.layouts import edge_inputs
+from kernelgrid.checking.probes.steps import raising_is_refusing, require_no_addresses
 from kernelgrid.compat.private import require
 from kernelgrid.compat.torch_dispatch import OperatorMode
 from kernelgrid.contract.failures import KernelFault, Unsuitable, describe
@@ -16,8 +19,18 @@ _TORCHS_OWN = ("aten", "prim", "prims", "profiler", "higher_order", "inductor")
 
 
 def check_fakes(operation: Operation, inputs: Inputs, tuning: dict[str, Any], progress: Progress) -> None:
-    """Runs `torch.library.opcheck` on each custom operator, with the arguments of its first call."""
+    """On transposed inputs too, whose strides `empty_like` would keep where the operator may not."""
     progress.enter(Stage.FIRST_CHECK)
+    progress.note(*_opcheck(operation, inputs, tuning))
+    with suppress(Refusal, Unsuitable), raising_is_refusing(operation):
+        require_no_addresses(inputs)
+        for _, transposed in edge_inputs("transposed", operation, inputs):
+            _opcheck(operation, transposed, tuning, " for transposed inputs")
+    progress.add_checks([])
+
+
+def _opcheck(operation: Operation, inputs: Inputs, tuning: dict[str, Any], label: str = "") -> list[str]:
+    """Checks each custom operator on the arguments of its first call. Returns why any is unchecked."""
     kernel = operation.bind(copy_of(inputs), tuning)
     with _CustomCalls() as custom:
         kernel()
@@ -30,13 +43,12 @@ def check_fakes(operation: Operation, inputs: Inputs, tuning: dict[str, Any], pr
         )
         for error in (each for each in outcomes.values() if isinstance(each, Exception)):
             if isinstance(error, mismatch | AssertionError):
-                raise KernelFault(f"the registered fake of {operator} is wrong: {error}")
+                raise KernelFault(f"the registered fake of {operator} is wrong{label}: {error}")
             # torch.compile raises too, as where there is no fake, so nothing goes wrong in silence.
             unchecked.append(f"the fake of {operator} does not run: {describe(error)}")
     if len(unchecked) == len(custom.first_calls):
         raise Unsuitable(unchecked[0])
-    progress.note(*unchecked)
-    progress.add_checks([])
+    return unchecked
 
 
 class _CustomCalls(OperatorMode):
