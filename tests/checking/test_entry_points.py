@@ -139,6 +139,21 @@ def kernel(x, y, kept={}): return kept.setdefault(str(x.tolist()), x * y).clone(
     assert "one input only" in run_cell(kernel_file(tmp_path, HEAD + source), (4, 64), "float16")["reason"]
 
 
+@pytest.mark.parametrize(
+    ("key", "status"), [("table.tolist()", "wrong"), ("table.tolist(), at.tolist()", "ok")]
+)
+def test_a_study_finds_a_kept_result_whose_key_lacks_the_indices(tmp_path, key, status):
+    source = f"""
+def inputs(case): return draw(case), torch.randint(4, (32,), device=case.device)
+def reference(table, at): return table[at]
+def kernel(table, at, kept={{}}):
+    if kept.get("key") != (key := ({key})):
+        kept.update(key=key, result=table[at])
+    return kept["result"].clone()
+"""
+    assert run_cell(kernel_file(tmp_path, HEAD + source), (4, 64), "float16")["status"] == status
+
+
 def test_keyword_inputs_reach_both_functions_and_have_their_gradients_checked():
     def reference(x, *, weight, eps):
         return x * weight + eps

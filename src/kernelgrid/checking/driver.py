@@ -19,6 +19,7 @@ from kernelgrid.checking.relaunch import check_again
 from kernelgrid.checking.stale_results import (
     call_with_a_part_changed,
     check_inputs_in_turn,
+    check_other_integers,
     require_new_results,
 )
 from kernelgrid.checking.trial import Trial
@@ -136,6 +137,8 @@ def check_kernel(
         progress.add_checks(check_inputs_in_turn(runner, trial, first_bits, fresh or trial))
     if affords(_LATER_CALLS, "the later calls"):
         _check_later_calls(runner, trial, first_bits, fresh, progress, patient)
+    if fresh and assess(progress.row) and affords(_LATER_CALLS, "a change of the integers"):
+        progress.add_checks(check_other_integers(runner, trial, fresh))
     if assess(progress.row) and affords(_BIAS_CALLS, "further draws for a bias"):
         progress.add_checks(check_bias(runner, fresh or trial, progress.row))
     if left_out:

@@ -7,7 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from kernelgrid.backend.tensors import Inputs, copy_of, extent, fingerprint, floats_in
+import torch
+
+from kernelgrid.backend.nested import instances_in
+from kernelgrid.backend.tensors import (
+    Inputs,
+    copy_of,
+    extent,
+    fingerprint,
+    floats_in,
+    map_tensors,
+    same_bits,
+    tensors_in,
+)
 from kernelgrid.checking.guarded_runner import LATER_FILL, GuardedRunner, compared
 from kernelgrid.checking.trial import Trial, prepare_trial
 from kernelgrid.checking.verdicts import Row, assess
@@ -48,6 +60,29 @@ def check_inputs_in_turn(runner: GuardedRunner, first: Trial, before: list[str],
         _bits_after(runner, trial, partial(_halve_a_part, among=slice(index, index + 1)))
         checks += compared(runner.call(trial, LATER_FILL), trial, CallKind.ONE_INPUT)
     return checks
+
+
+def check_other_integers(runner: GuardedRunner, first: Trial, trial: Trial) -> list[Row]:
+    """Finds a cache whose key lacks the indices or masks: the trial follows a call with the `first` one's.
+
+    They stay together as they were drawn, because other values might send the kernel out of bounds.
+    """
+
+    def sizes(inputs: Inputs) -> list[object]:
+        return [*(each.shape for each in tensors_in(inputs)), *instances_in(inputs, int)]
+
+    def integers(inputs: Inputs) -> list[torch.Tensor]:
+        return [each for each in tensors_in(inputs) if not (each.is_floating_point() or each.is_complex())]
+
+    old, new = integers(first.inputs), integers(trial.inputs)
+    if sizes(first.inputs) != sizes(trial.inputs) or same_bits(old, new):
+        return []
+    earlier = dict(zip(map(id, new), old, strict=True))
+    mixed = map_tensors(lambda each: earlier.get(id(each), each), trial.inputs)
+    with suppress(Exception):
+        runner.call(first, LATER_FILL)
+        runner.call(first, LATER_FILL, mixed)
+    return compared(runner.call(trial, LATER_FILL), trial, CallKind.ONE_INPUT)
 
 
 def _halve_a_part(inputs: Inputs, among: slice = slice(None)) -> None:
