@@ -1,6 +1,7 @@
 """Modules are judged with their weights and buffers, and stay as they were."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -54,6 +55,38 @@ def test_constant_weights_are_varied_alike_by_check_and_bench(x):
     assert {name: check(each, reference, x).status for name, each in kernels.items()} == expected
     assert list(bench(kernels, x, reference=reference).status) == list(expected.values())
     assert (reference.weight == 1).all() and not kernels["same"].bias.any()
+
+
+def test_a_function_that_reads_the_references_weights_must_use_them(x):
+    ln = norm()
+    weight, copied, kept = ln.weight, ln.bias.clone(), {}
+
+    def fused(x, weight, bias=None):
+        return F.layer_norm(x, [8], weight, bias)
+
+    kernels = {
+        lambda x: fused(x, ln.weight, ln.bias): "ok",
+        partial(fused, weight=ln.weight, bias=ln.bias): "ok",
+        lambda x: fused(x, weight): "ok",  # only what it names is varied
+        lambda x: fused(x, ln.weight, copied): "ok",
+        lambda x: fused(x, kept.setdefault("weight", ln.weight.clone()), ln.bias): "ok",
+        lambda x: fused(x, ln.weight): "wrong",
+        lambda x: fused(x, None, ln.bias): "wrong",
+        lambda x: fused(x, weight * weight): "wrong",
+    }
+    assert [check(each, ln, x).status for each in kernels] == list(kernels.values())
+    assert (ln.weight == 1).all() and (kept["weight"] == 1).all()
+
+
+def test_a_weight_that_starts_as_the_identity_is_varied(x):
+    def layer(function, **more):
+        return Made(lambda s, x: function(s, x).tanh(), w=nn.Parameter(torch.eye(8, device=DEVICE)), **more)
+
+    reference = layer(lambda s, x: x @ s.w)
+    assert check(layer(lambda s, x: F.linear(x, s.w.T)), reference, x, backward=True)
+    assert check(layer(lambda s, x: F.linear(x, s.t), t=torch.eye(8, device=DEVICE)), reference, x)
+    assert check(layer(lambda s, x: F.linear(x, s.w)), reference, x).status == "wrong"
+    assert reference.w.equal(torch.eye(8, device=DEVICE))
 
 
 def test_a_norm_may_be_folded_into_the_layer_before_it(x):

@@ -1,11 +1,10 @@
 """A call of the Python API: its arguments, and a check that leaves the caller's process as it was."""
 
-import inspect
 import json
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ from kernelgrid.checking.guarded_runner import GuardedRunner
 from kernelgrid.checking.probes.given import check_edges
 from kernelgrid.checking.trial import Trial, prepare_trial
 from kernelgrid.checking.verdicts import Verdict, assess, limits_for
-from kernelgrid.contract.modules import modules_restored
+from kernelgrid.contract.modules import modules_restored, named_values
 from kernelgrid.contract.operation import Operation
 from kernelgrid.contract.weights import WeightMatch, constants_varied, match_weights
 from kernelgrid.store.enums import Stage
@@ -138,15 +137,6 @@ def _parts_of(function: Function) -> Any:
     return getattr(function, "__self__", function)
 
 
-def _named_modules(function: Any) -> list[torch.nn.Module]:
-    """The modules that a function's code names, as `norm` in `lambda x: norm(x)`."""
-    with suppress(TypeError, ValueError):  # it is no Python function, or a name has no value yet
-        found = inspect.getclosurevars(function)
-        named = (*found.nonlocals.values(), *found.globals.values())
-        return [each for each in named if isinstance(each, torch.nn.Module)]
-    return []
-
-
 def _device_of(inputs: Inputs) -> torch.device:
     if not (tensors := tensors_in(inputs)):
         raise TypeError(
@@ -189,7 +179,9 @@ def set_apart(call: GivenCall) -> Iterator[None]:
             stack.enter_context(interpreting())
         stack.enter_context(modules_restored(call.modules))
         functions = (*call.kernels.values(), *call.declared.values())
-        named = [module for each in functions for module in _named_modules(each)]
+        named = [
+            value for each in functions for value in named_values(each) if isinstance(value, torch.nn.Module)
+        ]
         stack.enter_context(modules_restored(named, parameters=False))  # which may be a whole model's
         yield
 

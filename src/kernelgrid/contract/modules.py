@@ -1,8 +1,10 @@
 """Modules as functions of their parameters and buffers, so that those are checked like any other input."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +61,24 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """Those of them that a checkpoint holds."""
     saved = set(map(id, module.state_dict(keep_vars=True).values()))
     return {name: each for name, each in state_buffers(module).items() if id(each) in saved}
+
+
+def named_values(function: Any) -> list[Any]:
+    """What a function names, as `norm` in `lambda x: norm(x)`, and what the functions that it names do."""
+    found, pending = {}, [function]
+    while pending:
+        if id(each := pending.pop()) in found:
+            continue
+        found[id(each)] = each
+        if isinstance(each, partial):
+            pending += [each.func, *each.args, *each.keywords.values()]
+        elif inspect.isfunction(each):
+            with suppress(ValueError):  # a name has no value yet
+                names = inspect.getclosurevars(each)
+                pending += [*names.nonlocals.values(), *names.globals.values()]
+            defaults = (*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values())
+            pending += [default for default in defaults if default is not None]
+    return list(found.values())
 
 
 @contextmanager

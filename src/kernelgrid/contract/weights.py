@@ -7,18 +7,21 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import nn
 
 from kernelgrid.backend.tensors import fingerprint, floats_in
 from kernelgrid.contract.modules import (
     is_dense,
+    named_values,
     saved_buffers,
     state_buffers,
     trained_parameters,
@@ -31,6 +34,8 @@ Weights = dict[str, torch.Tensor]
 _MOST_PACKED = 8
 # Folding a new norm into a weight changes it by less than this share.
 _FOLDED = 1e-2
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, partial, triton.KernelInterface)
+_HOLD_NO_COPY = (*_CODE, int, float, str, torch.dtype, torch.device)
 
 
 class Constant(NamedTuple):
@@ -71,8 +76,11 @@ def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> 
         return WeightMatch()
     ours = _weights(reference, saved_buffers(reference))
     constants = {name: constant for name, each in ours.items() if (constant := constant_of(each))}
-    if not isinstance(kernel, nn.Module):  # a function may keep anything anywhere
-        return WeightMatch(fixed=list(constants))
+    identities = [name for name, each in trained_parameters(reference).items() if _is_identity(each)]
+    if not isinstance(kernel, nn.Module):
+        read = _read_by(kernel, reference)
+        varied = [Team([name], []) for name in (*constants, *identities) if id(ours[name]) in read]
+        return WeightMatch(varied=varied, fixed=_without([*constants, *identities], varied))
     theirs = _weights(kernel, dict(kernel.named_buffers()))
     teams = list(_teams(ours, theirs))
     taken = {name for team in teams for name in team.theirs}
@@ -84,11 +92,13 @@ def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> 
     def is_copied(team: Team) -> bool:
         if copies:
             return any(name in copies.names for name in team.theirs)
+        if team.ours[0] in identities:  # Folded into another weight, it leaves no trace.
+            return bool(spare)
         return team.ours[0] in constants and _may_be_copied(constants[team.ours[0]], spare, ours)
 
     certain = [team for team in teams if not is_copied(team)]
-    varied = [team for team in certain if team.ours[0] in constants]
-    unmatched = _without(constants, teams)
+    varied = [team for team in certain if team.ours[0] in (*constants, *identities)]
+    unmatched = {name: constants[name] for name in _without(constants, teams)}
     lacking = [
         name
         for name, constant in unmatched.items()
@@ -101,21 +111,26 @@ def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> 
     if _layouts(own_buffers) == _layouts(saved_buffers(kernel)):  # even if earlier calls have set them apart
         teams = [Team([name], [name]) for name in own_buffers]
     teams += [Team([name], [name]) for name in unsaved]  # such as a cache of keys and values
-    fixed = [name for name in _without(constants, varied) if name not in lacking]
+    fixed = [name for name in _without([*constants, *identities], varied) if name not in lacking]
     return WeightMatch(parameters, _partners(teams, state_buffers(reference), theirs), varied, fixed, lacking)
 
 
-def vary_constants(reference: nn.Module, kernel: nn.Module, teams: Sequence[Team]) -> None:
+def vary_constants(reference: nn.Module, kernel: Any, teams: Sequence[Team]) -> None:
     """Gives all weights of a team the same new values, which depend only on its first name."""
-    ours, theirs = (_weights(each, dict(each.named_buffers())) for each in (reference, kernel))
     for team in teams:
-        first = ours[team.ours[0]]
-        value, generator = first.flatten()[0].item(), torch.Generator()
+        values, generator = (
+            _weight(reference, team.ours[0]).detach().flatten().cpu().double(),
+            torch.Generator(),
+        )
         generator.manual_seed(zlib.crc32(team.ours[0].encode()))
         # Odd sixteenths from 0.5 to 1.5: never 1, exact in every dtype, and a variance stays positive.
-        factors = (2 * torch.randint(4, 12, (first.numel(),), generator=generator, device="cpu") + 1) / 16
-        for each in (*(ours[name] for name in team.ours), *(theirs[name] for name in team.theirs)):
-            each.data.copy_((factors * value if value else factors - 1).view(each.shape))
+        factors = (2 * torch.randint(4, 12, values.shape, generator=generator, device="cpu") + 1) / 16
+        values = torch.where(values == 0, factors - 1, factors * values)
+        for each in (
+            *map(partial(_weight, reference), team.ours),
+            *map(partial(_weight, kernel), team.theirs),
+        ):
+            each.data.copy_(values.view(each.shape))
 
 
 @contextmanager
@@ -155,9 +170,26 @@ def _layouts(weights: Weights) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (each.shape, each.dtype) for name, each in weights.items()}
 
 
-def _without(constants: Mapping[str, Constant], teams: Sequence[Team]) -> dict[str, Constant]:
+def _without(names: Iterable[str], teams: Sequence[Team]) -> list[str]:
     members = {name for team in teams for name in team.ours}
-    return {name: each for name, each in constants.items() if name not in members}
+    return [name for name in names if name not in members]
+
+
+def _is_identity(weight: torch.Tensor) -> bool:
+    """As `eye_` and `dirac_` leave it: a single 1 for each output, which hides a transposition."""
+    if not is_dense(weight) or weight.dim() < 2 or weight.count_nonzero() > len(weight):
+        return False
+    return bool(weight.any() and ((weight == 0) | (weight == 1)).all())
+
+
+def _read_by(function: Any, reference: nn.Module) -> set[int]:
+    """The `id` of each weight that it names, or whose module it names. None if it could also keep a copy."""
+    holdings = {id(part): [*part.parameters(), *part.buffers()] for part in reference.modules()}
+    holdings |= {id(each): [each] for each in holdings[id(reference)]}
+    named = [each for each in named_values(function) if not isinstance(each, _HOLD_NO_COPY)]
+    if any(id(each) not in holdings for each in named):
+        return set()
+    return {id(weight) for each in named for weight in holdings[id(each)]}
 
 
 def _role(name: str, tensor: torch.Tensor) -> str:
