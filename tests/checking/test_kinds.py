@@ -320,6 +320,21 @@ def test_work_on_another_stream_must_wait_and_be_waited_for(waits, is_joined, ho
     assert verdict or "caller's stream" in verdict.reason
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("priority", [0, -1])
+def test_no_stream_of_torchs_pool_hides_a_missing_wait(priority):
+    def kernel(out, x):
+        with torch.cuda.stream(side):
+            torch.neg(x, out=out)
+        torch.cuda.current_stream().wait_stream(side)
+
+    statuses = []
+    for _ in range(32):
+        side = torch.cuda.Stream(priority=priority)
+        statuses.append(check(kernel, torch.neg).status)
+    assert statuses == ["wrong"] * 32
+
+
 def scarce(reference, most):
     """As on a device with room for `most` elements of the first input."""
 

@@ -194,5 +194,8 @@ class _Relauncher:
 
 @cache
 def _stream(index: int) -> Any:
-    """One for good, because cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(index)
+    """One for good, because cuBLAS keeps a workspace for each stream.
+
+    torch hands out 32 streams of each priority in turn, so one of a usual priority may be the kernel's too.
+    """
+    return torch.cuda.Stream(index, priority=-2)
