@@ -140,6 +140,17 @@ FALLING_BACK = {
         operator.register_kernel("cuda")(neg)
         kernel = lambda x: operator(x)
     """,
+    "a local custom operator's CUDA kernel": """
+        def make():
+            @torch.library.custom_op("fallbacks::local", mutates_args=())
+            def local(x: torch.Tensor) -> torch.Tensor:
+                return -x
+
+            local.register_kernel("cuda")(neg)
+            return local
+
+        kernel = make()
+    """,
     "a caught exception": """
         def kernel(x):
             try:

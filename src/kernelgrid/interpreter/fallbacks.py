@@ -30,6 +30,8 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.jit import KernelInterface
 
+from kernelgrid.compat.private import dispensable, require
+
 Scope = Mapping[str, Any]
 Branch = list[ast.AST]
 Place = tuple[int, int]  # a line and a column
@@ -107,7 +109,18 @@ class FallbackWatch:
         if frame.f_code not in self._ran:
             tensors = {name for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor)}
             own = {name: each for name, each in frame.f_locals.items() if name not in tensors}
-            self._ran[frame.f_code] = _Ran(ChainMap(own, frame.f_globals), tensors, frame.f_lineno)
+            self._ran[frame.f_code] = _Ran(
+                ChainMap(own, _operator_of(frame.f_code), frame.f_globals), tensors, frame.f_lineno
+            )
+
+
+def _operator_of(code: CodeType) -> dict[str, Any]:
+    """By name, the custom operator whose default kernel this is. It need not be a global."""
+    with dispensable("a local custom operator's kernel for CUDA may go unnoticed"):
+        for operator in list(require("torch._library.custom_ops", "OPDEFS").values()):
+            if _code_of(operator._init_fn) is code:
+                return {code.co_name: operator}
+    return {}
 
 
 def _passed_over(nodes: Iterable[Any], ran: _Ran, launches: set[Place]) -> Iterator[Condition]:
