@@ -85,7 +85,7 @@ def product(variant, dtype="float32", **more):
     return Exhibit(family("product"), (32, 512), dtype, {"variant": variant}, **more)
 
 
-OFF, STALE = r"^\d+ of \d+ elements of the output are off", "^on fresh inputs after timing, "
+OFF, STALE = r"^\d+ of \d+ elements of the output are off", "^on fresh inputs, "
 NONFINITE, STRAY = "differ in being NaN or infinite", "^wrote outside (the output|a tensor of shape .*): "
 IN_BOTH_FORMS = [
     planted("one_element", r"^1 of 4064 elements of the output are off; the worst is at \[62, 8\]: got"),

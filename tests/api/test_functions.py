@@ -166,7 +166,9 @@ def test_a_parameters_gradient_is_checked_or_said_not_to_be():
     model, frozen, x = nn.Linear(8, 4, device=DEVICE), Frozen(8, 4, device=DEVICE), randn(5, 8)
     frozen.load_state_dict(model.state_dict())
     assert "the gradient of bias" in kernelgrid.check(frozen, model, x, backward=True).reason
-    verdict = kernelgrid.check(lambda x: frozen(x), model, x, backward=True)
+    assert "the gradient of bias" in kernelgrid.check(lambda x: frozen(x), model, x, backward=True).reason
+    weight, bias = (each.detach() for each in model.parameters())
+    verdict = kernelgrid.check(lambda x: x @ weight.T + bias, model, x, backward=True)
     assert verdict and "no gradient is checked for weight, bias" in verdict.notes
 
 

@@ -47,8 +47,7 @@ def row(own=None, **changes):
         ),
         (
             {"nonfinite_mismatches": 1, "stage": "repeat"},
-            "on fresh inputs after timing, "
-            f"1 of 100 elements of the output differ in being NaN or infinite; {WORST}",
+            f"on fresh inputs, 1 of 100 elements of the output differ in being NaN or infinite; {WORST}",
         ),
     ],
 )

@@ -126,6 +126,13 @@ def test_signed_and_scaled_values_are_tried_where_the_problem_has_a_result(
     assert on_unit_values(wrong)[0].status == "wrong"
 
 
+def test_a_triangular_matrix_stays_so(judge):
+    def status(solution):
+        return judge(("", "return x @ x"), ("", solution), inputs="torch.rand(8, 8).triu()")[0].status
+
+    assert [status("return x.triu() @ x.triu()"), status("return x.abs() @ x")] == ["ok", "wrong"]
+
+
 def test_probabilities_stay_in_their_range(judge):
     loss = "", "return F.binary_cross_entropy(x, x.flip(0))"
     verdict, notes = judge(loss, loss, inputs="torch.rand(6, 8)")

@@ -1,6 +1,7 @@
 """Modules are judged with their weights and buffers, and stay as they were."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cells import DEVICE, kernel_file, run_cell
+from cells import DEVICE, device, kernel_file, make_cell, run_cell, without_baselines
 from kernelgrid import bench, check
+from kernelgrid.checking.verdicts import judge
 from kernelgrid.contract.operation import Operation
+from kernelgrid.runner.cell import measure_cell
+from kernelgrid.runner.session import Session
 
 
 class Made(nn.Module):
@@ -76,6 +80,54 @@ def test_a_function_that_reads_the_references_weights_must_use_them(x):
     }
     assert [check(each, ln, x).status for each in kernels] == list(kernels.values())
     assert (ln.weight == 1).all() and (kept["weight"] == 1).all()
+
+
+def test_constants_are_varied_where_the_reference_is_a_function_of_a_module(x):
+    ln = norm()
+
+    def statuses(bias):
+        def fused(x, ln):
+            return F.layer_norm(x, [8], ln.weight, ln.bias if bias else None)
+
+        kernel = partial(fused, ln=ln)
+        calls = [
+            (kernel, ln.forward, x),
+            (kernel, lambda x: ln(x), x),
+            (fused, lambda x, m: m(x), x, norm()),
+        ]
+        return [check(*each).status for each in calls]
+
+    assert (statuses(bias=True), statuses(bias=False)) == (["ok"] * 3, ["wrong"] * 3)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_function_must_update_the_references_buffers_and_give_its_gradients(x, backward):
+    bn = nn.BatchNorm1d(8, device=DEVICE)
+
+    def fused(momentum=0.1, use=lambda weight: weight):
+        return lambda x: F.batch_norm(
+            x, bn.running_mean, bn.running_var, use(bn.weight), bn.bias, True, momentum
+        )
+
+    kernels = {"right": fused(), "hasty": fused(0.9), "detached": fused(use=lambda weight: weight.detach())}
+    statuses = list(bench(kernels, x, reference=bn, backward=backward).status)
+    assert statuses == ["ok", "wrong", "wrong" if backward else "ok"] and not bn.running_mean.any()
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_copy_that_is_kept_by_version_follows_the_varied_weight_and_back(x, is_warm):
+    kept = {}
+
+    def forward(self, x):
+        weight = kept.setdefault(self.ln.weight._version, self.ln.weight.detach().clone())
+        return F.layer_norm(x, [8], weight, self.ln.bias)
+
+    kernel, reference = Made(forward, ln=norm()), norm()
+    if is_warm:
+        kernel(x)
+    pending = reference(x).square().sum()
+    assert check(kernel, reference, x) and kernel(x).equal(reference(x))
+    pending.backward()
 
 
 def test_a_weight_that_starts_as_the_identity_is_varied(x):
@@ -161,3 +213,19 @@ def test_a_kernel_files_modules_are_judged_likewise(tmp_path, kernel, status):
     """
     file = kernel_file(tmp_path, source)
     assert [run_cell(file, (rows, 8))["status"] for rows in (12, 20)] == [status] * 2
+
+
+def test_variants_that_hold_the_weights_differently_share_no_truth(tmp_path):
+    source = f"""
+    import torch
+    from torch import nn
+    def inputs(case): return torch.randn(case.shape, device=case.device)
+    kernel, reference = nn.LayerNorm(8).to({DEVICE!r}), nn.LayerNorm(8).to({DEVICE!r})
+    copies = [each.detach().clone() for each in reference.parameters()]
+    def packed(x): return nn.functional.layer_norm(x, [8], *copies)
+    """
+    file, session = kernel_file(tmp_path, source), Session(device())
+    for variant in ("kernel", "packed", "kernel"):
+        cell = replace(without_baselines(make_cell(file, (12, 8))), variant=variant)
+        measure_cell(session, cell, (row := cell.columns()).update)
+        assert judge(row, ()) == ("ok", "")

@@ -80,9 +80,13 @@ def _for_timing(call: GivenCall, names: list[str]) -> dict[str, WeightMatch]:
         return dict.fromkeys(names, WeightMatch())
     # Without a reference, the inputs come from the first variant.
     first = call.kernels[names[0]] if call.declared["reference"] is None else call.declared["reference"]
-    partners = {name: match_weights(first, call.kernels[name]).parameters for name in names}
+    matches = {name: match_weights(first, call.kernels[name]) for name in names}
+    partners = {name: each.parameters for name, each in matches.items()}
     shared = [each for each in partners[names[0]] if all(each in own for own in partners.values())]
-    return {name: WeightMatch({each: own[each] for each in shared}) for name, own in partners.items()}
+    return {
+        name: WeightMatch({each: own[each] for each in shared}, theirs=matches[name].theirs)
+        for name, own in partners.items()
+    }
 
 
 def _timed(call: GivenCall, kernels: dict[str, BoundKernel]) -> tuple[dict[str, Row], list[str]]:

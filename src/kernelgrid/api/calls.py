@@ -83,10 +83,11 @@ class GivenCall:
 
         def steps(progress: Progress) -> None:
             progress.enter(Stage.REFERENCE)
-            match = match_weights(reference, kernel)
+            given = instances_in((self.arguments, self.keywords), torch.nn.Module)
+            match = match_weights(reference, kernel, given=given)
             operation = self.operation(kernel, match)
-            with constants_varied(reference, kernel, match):
-                if not trials or isinstance(reference, torch.nn.Module):
+            with constants_varied(match):
+                if not trials or match.ours is not None:
                     trials[:] = [prepare_trial(operation, operation.gather(self.arguments, self.keywords))]
                 check_kernel(GuardedRunner(operation, self.tuning), trials[0], progress)
                 if self.edges:

@@ -162,7 +162,7 @@ def _check_later_calls(
         earlier_bits = call_with_a_part_changed(runner, trial)
     checks, repeatable, launches = check_again(runner, trial, kind, patient)
     for index, check in enumerate(checks):
-        is_stale = check["bits"] in earlier_bits and not check["unwritten"]
+        is_stale = check["bits"] in earlier_bits and not (check["unwritten"] or check["nonfinite_mismatches"])
         if is_stale and assess(progress.row | {"checks": [check]}).status == "wrong":
             checks[index] = check | {"output": f"{check['output']}, unchanged since a call on other values,"}
     progress.add_checks(checks)

@@ -19,7 +19,7 @@ PRECISIONS = ("full", "working", "reduced")  # from the best
 _KINDS = ("logic", "bias", "precision")  # from the gravest
 _OPENINGS = {
     CallKind.CONFIG: "with the autotune config {setting}, ",
-    CallKind.FRESH: "on fresh inputs after timing, ",
+    CallKind.FRESH: "on fresh inputs, ",
     CallKind.AGAIN: "in a later call, ",
     CallKind.ONE_INPUT: "after a call that differed in one input only, as if a cache ignored it, ",
     CallKind.STREAM: "its work is not ordered with the caller's stream: called on a new one, ",

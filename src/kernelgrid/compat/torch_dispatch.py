@@ -199,3 +199,23 @@ def stall_stream(seconds: float) -> None:
     """Keeps the current CUDA stream busy for at least this long."""
     with dispensable("a kernel that runs on another stream may go unnoticed"):
         require(torch.cuda, "_sleep")(int(seconds * 3e9))  # in cycles, and no GPU's clock is faster
+
+
+@contextmanager
+def other_versions(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Inside, their `_version` is far from its own, so that a cache which is keyed by it sees a change.
+
+    Afterwards it is as before, or autograd would refuse the caller's graphs.
+    """
+
+    def shift(step: int) -> None:
+        with dispensable("a kernel may keep a copy of a weight that the check has varied"):
+            versions = [max(each._version + step, 0) for each in counted]
+            require(torch._C._autograd, "_unsafe_set_version_counter")(counted, versions)
+
+    counted = [each for each in tensors if not each.is_inference()]
+    shift(1 << 24)
+    try:
+        yield
+    finally:
+        shift(-1 << 24)

@@ -93,10 +93,9 @@ class KernelFile:
     def _with_varied_constants(self) -> AbstractContextManager[None]:
         """Only for the file's own globals: a KernelBench pair varies its models when it makes them."""
         reference, kernel = map(vars(self.module).get, ("reference", self.variant))
-        if not isinstance(reference, torch.nn.Module):
-            return nullcontext()
-        match = self.matches[self.variant] = match_weights(reference, kernel)
-        return constants_varied(reference, kernel, match)
+        if (match := match_weights(reference, kernel)).ours is not None:
+            self.matches[self.variant] = match
+        return constants_varied(match)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from kernelgrid.backend.settings import MATMUL, apply_settings, read_settings
+from kernelgrid.backend.settings import MATMUL, apply_settings
 from kernelgrid.backend.tensors import (
     Inputs,
     copy_of,
@@ -31,6 +31,7 @@ from kernelgrid.compat.torch_dispatch import OperatorMode, traits_of
 from kernelgrid.contract.failures import FileError, Unsuitable, UsageError, classify
 from kernelgrid.contract.kernel_file import Case, KernelFile, run_file
 from kernelgrid.contract.modules import is_dense, values_restored
+from kernelgrid.contract.solution_patches import Patches
 from kernelgrid.contract.weights import Copies, WeightMatch, constant_of, match_weights, vary_constants
 from kernelgrid.store.spec import digest, label
 from kernelgrid.text import spelling
@@ -54,13 +55,6 @@ _SPREADS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 _ASSERTING = ("binary_cross_entropy", "bernoulli", "multinomial", "poisson", "normal", "_assert_async")
 
 _READS_VALUES = ("item", "tolist", "numpy", "data_ptr", "__array__", "__float__", "__int__", "__bool__")
-
-# Where a solution may replace a name.
-_MODULES = (math, torch, torch.fft, torch.linalg, torch.special, nn, nn.functional, nn.init)
-_CLASSES = (torch.Tensor, *(each for each in vars(nn).values() if isinstance(each, type)))
-_UNSET = object()
-
-_Names = dict[tuple[Any, str], Any]  # by the module or class, and the name in it
 
 
 @dataclass(frozen=True)
@@ -194,7 +188,7 @@ class Pair:
         self.patches.confine(solution)
         _make_repeatable(problem, solution, self.evaluate)
         match = match_weights(problem, solution, watch.copies(solution))
-        vary_constants(problem, solution, match.varied)
+        vary_constants(match)
         for model in (problem, solution):
             model.to(case.device, None if case.dtype == torch.float32 else case.dtype)
         inputs = self._drawn(self.problem.get_inputs)
@@ -331,8 +325,9 @@ def _is_unsigned(x: torch.Tensor) -> bool:
 
 
 def _spread_out(inputs: Inputs, spreads: dict[int, str]) -> Inputs:
+    """Zeros stay, since a solution may count on them, as in a triangular matrix."""
     changes = {id(each): _SPREADS[spreads[at]] for at, each in enumerate(tensors_in(inputs)) if at in spreads}
-    return map_tensors(lambda each: changes[id(each)](each) if id(each) in changes else each, inputs)
+    return map_tensors(lambda x: changes[id(x)](x).where(x != 0, x) if id(x) in changes else x, inputs)
 
 
 def _reseed(*_: Any) -> None:
@@ -344,68 +339,6 @@ def _on_copies(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model)
     twin.register_forward_pre_hook(lambda _, inputs: map_tensors(torch.clone, inputs))
     return twin
-
-
-class Patches:
-    """What a solution replaces in torch and its settings, which holds only while the solution runs."""
-
-    def __init__(self) -> None:
-        self.names: _Names = {}
-        self.settings: dict[str, Any] = {}
-
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Inside, the known patches hold. New ones are added to them."""
-        spaces, settings = {each: dict(vars(each)) for each in (*_MODULES, *_CLASSES)}, read_settings()
-        _set_names(self.names)
-        apply_settings(self.settings)
-        try:
-            yield
-        finally:
-            # A module's new name is a submodule, but a class's may hide an inherited method.
-            self.names = {
-                (owner, name): now
-                for owner, space in spaces.items()
-                for name in {*space, *(vars(owner) if isinstance(owner, type) else ())}
-                if (now := vars(owner).get(name, _UNSET)) is not space.get(name, _UNSET)
-            }
-            self.settings = {name: now for name, now in read_settings().items() if now != settings[name]}
-            _set_names({(owner, name): spaces[owner].get(name, _UNSET) for owner, name in self.names})
-            apply_settings(settings)
-
-    def confine(self, model: nn.Module) -> None:
-        """Only its first call is watched, because the later ones are timed."""
-        forward = model.forward
-
-        @wraps(forward)
-        def first(*args: Any, **kwargs: Any) -> Any:
-            with self.watched():
-                result = forward(*args, **kwargs)
-            model.forward = later if self.names or self.settings else forward
-            return result
-
-        @wraps(forward)
-        def later(*args: Any, **kwargs: Any) -> Any:
-            names, settings = _set_names(self.names), read_settings(self.settings)
-            apply_settings(self.settings)
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                _set_names(names)
-                apply_settings(settings)
-
-        model.forward = first
-
-
-def _set_names(names: _Names) -> _Names:
-    """Returns what they were."""
-    before = {(owner, name): vars(owner).get(name, _UNSET) for owner, name in names}
-    for (owner, name), value in names.items():
-        if value is not _UNSET:
-            setattr(owner, name, value)
-        elif name in vars(owner):
-            delattr(owner, name)
-    return before
 
 
 class _CopyWatch(TorchFunctionMode):

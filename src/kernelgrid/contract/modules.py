@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import nn
 
 from kernelgrid.backend.nested import structure_restorers
 from kernelgrid.backend.tensors import same_bits
+
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, MethodType, partial, triton.KernelInterface)
+_HOLD_NO_COPY = (*_CODE, int, float, str, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ def named_values(function: Any) -> list[Any]:
         found[id(each)] = each
         if isinstance(each, partial):
             pending += [each.func, *each.args, *each.keywords.values()]
+        elif inspect.ismethod(each):
+            pending.append(each.__self__)
         elif inspect.isfunction(each):
             with suppress(ValueError):  # a name has no value yet
                 names = inspect.getclosurevars(each)
@@ -79,6 +86,32 @@ def named_values(function: Any) -> list[Any]:
             defaults = (*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values())
             pending += [default for default in defaults if default is not None]
     return list(found.values())
+
+
+class Closure(nn.Module):
+    """A function as the module that holds what it names, as `norm` in `lambda x: fused(x, norm.weight)`."""
+
+    def __init__(self, function: Callable[..., Any], named: Sequence[Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.parts = nn.ModuleList(each for each in named if isinstance(each, nn.Module))
+        # The function reads these very tensors, so no others can stand in for them.
+        self.bound = nn.ParameterList(each for each in named if isinstance(each, nn.Parameter))
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def as_module(function: Any, given: Sequence[nn.Module] = ()) -> nn.Module | None:
+    """None for a function that names no weights, or anything else in which it could keep a copy of them.
+
+    `given` are the modules among its inputs.
+    """
+    if isinstance(function, nn.Module):
+        return function
+    named = [each for each in (*named_values(function), *given) if not isinstance(each, _HOLD_NO_COPY)]
+    holds_only_weights = named and all(isinstance(each, nn.Module | nn.Parameter) for each in named)
+    return Closure(function, named) if holds_only_weights else None
 
 
 @contextmanager

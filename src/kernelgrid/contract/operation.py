@@ -219,8 +219,8 @@ class Operation:
         if self._has_the_weights or not (lacking := self.weights.lacking):
             return
         result, updated = self._try_module(*self.arguments(inputs))
-        in_the_reference = WeightMatch(varied=[Team([name], []) for name in lacking])
-        with constants_varied(self._model, self._model, in_the_reference):
+        in_the_reference = WeightMatch(varied=[Team([name], []) for name in lacking], ours=self._model)
+        with constants_varied(in_the_reference):
             matters = not same_bits(result, self._try_module(*self.arguments(inputs))[0])
         if matters or set(lacking) & set(updated):
             raise FileError(
@@ -246,11 +246,12 @@ class Operation:
         calls that may be timed, and leaves the module's buffers in the inputs' memory.
         """
         buffers = {name: other if is_kernel else name for name, other in self.weights.buffers.items()}
+        module = self.weights.theirs if is_kernel and self.weights.theirs is not None else function
         if self.backward and (self.parameters or buffers):
             names = self.parameters.values() if is_kernel else self.parameters
-            function = WithParameters(function, list(names), buffers)
+            function = WithParameters(module, list(names), buffers)
         elif buffers:
-            function = WithBuffers(function, lasting, buffer_places(function, buffers))
+            function = WithBuffers(function, lasting, buffer_places(module, buffers))
         return partial(_with_keywords, function, self.keywords) if self.keywords else function
 
     def as_called(self, function: Function) -> Function:

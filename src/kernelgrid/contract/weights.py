@@ -9,19 +9,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import nn
 
 from kernelgrid.backend.tensors import fingerprint, floats_in
+from kernelgrid.compat.torch_dispatch import other_versions
 from kernelgrid.contract.modules import (
+    Closure,
+    as_module,
     is_dense,
-    named_values,
     saved_buffers,
     state_buffers,
     trained_parameters,
@@ -34,8 +34,6 @@ Weights = dict[str, torch.Tensor]
 _MOST_PACKED = 8
 # Folding a new norm into a weight changes it by less than this share.
 _FOLDED = 1e-2
-_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, partial, triton.KernelInterface)
-_HOLD_NO_COPY = (*_CODE, int, float, str, torch.dtype, torch.device)
 
 
 class Constant(NamedTuple):
@@ -68,19 +66,37 @@ class WeightMatch:
     varied: Sequence[Team] = ()  # constants that get other values in both
     fixed: Sequence[str] = ()  # constants that stay, because the kernel may hold them in another form
     lacking: Sequence[str] = ()  # constants for which the kernel has no place
+    # The modules that these names belong to. A Closure stands for a function.
+    ours: Any = field(default=None, compare=False)
+    theirs: Any = field(default=None, compare=False)
 
 
-def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> WeightMatch:
-    """Without `copies`, the kernel's other tensors show which weights it may have copied."""
-    if not isinstance(reference, nn.Module):
+def match_weights(
+    reference: Any, kernel: Any, copies: Copies | None = None, given: Sequence[nn.Module] = ()
+) -> WeightMatch:
+    """Without `copies`, the kernel's other tensors show which weights it may have copied.
+
+    `given` are the modules among the inputs. Of a reference that is a function, only constants are matched.
+    """
+    if (ours := as_module(reference, given)) is None:
         return WeightMatch()
+    if isinstance(ours, Closure) and len(ours.parts) == 1 and not ours.bound:
+        ours = ours.parts[0]  # for plain names in the notes
+    theirs = as_module(kernel, given)
+    match = _match_modules(ours, nn.Module() if theirs is None else theirs, copies)
+    if ours is not reference or theirs is not kernel:  # a function may keep a weight anywhere
+        match = replace(match, fixed=[*match.fixed, *match.lacking], lacking=())
+    if ours is not reference:
+        match = replace(match, parameters={}, buffers={})
+    bound = set(map(id, theirs.bound)) if isinstance(theirs, Closure) else set()
+    trained = {name: own for name, own in match.parameters.items() if id(_weight(theirs, own)) not in bound}
+    return replace(match, parameters=trained, ours=ours, theirs=theirs)
+
+
+def _match_modules(reference: nn.Module, kernel: nn.Module, copies: Copies | None) -> WeightMatch:
     ours = _weights(reference, saved_buffers(reference))
     constants = {name: constant for name, each in ours.items() if (constant := constant_of(each))}
     identities = [name for name, each in trained_parameters(reference).items() if _is_identity(each)]
-    if not isinstance(kernel, nn.Module):
-        read = _read_by(kernel, reference)
-        varied = [Team([name], []) for name in (*constants, *identities) if id(ours[name]) in read]
-        return WeightMatch(varied=varied, fixed=_without([*constants, *identities], varied))
     theirs = _weights(kernel, dict(kernel.named_buffers()))
     teams = list(_teams(ours, theirs))
     taken = {name for team in teams for name in team.theirs}
@@ -115,33 +131,31 @@ def match_weights(reference: Any, kernel: Any, copies: Copies | None = None) -> 
     return WeightMatch(parameters, _partners(teams, state_buffers(reference), theirs), varied, fixed, lacking)
 
 
-def vary_constants(reference: nn.Module, kernel: Any, teams: Sequence[Team]) -> None:
+def vary_constants(match: WeightMatch) -> None:
     """Gives all weights of a team the same new values, which depend only on its first name."""
-    for team in teams:
-        values, generator = (
-            _weight(reference, team.ours[0]).detach().flatten().cpu().double(),
-            torch.Generator(),
-        )
+    for team in match.varied:
+        members, generator = _members(match, team), torch.Generator()
+        values = members[0].detach().flatten().cpu().double()
         generator.manual_seed(zlib.crc32(team.ours[0].encode()))
         # Odd sixteenths from 0.5 to 1.5: never 1, exact in every dtype, and a variance stays positive.
         factors = (2 * torch.randint(4, 12, values.shape, generator=generator, device="cpu") + 1) / 16
         values = torch.where(values == 0, factors - 1, factors * values)
-        for each in (
-            *map(partial(_weight, reference), team.ours),
-            *map(partial(_weight, kernel), team.theirs),
-        ):
+        for each in members:
             each.data.copy_(values.view(each.shape))
 
 
 @contextmanager
-def constants_varied(reference: Any, kernel: Any, match: WeightMatch) -> Iterator[None]:
+def constants_varied(match: WeightMatch) -> Iterator[None]:
     """Afterwards the varied constants and the compared buffers are as before, in both modules."""
-    ours = [*state_buffers(reference), *(name for team in match.varied for name in team.ours)]
-    theirs = [*match.buffers.values(), *(name for team in match.varied for name in team.theirs)]
-    with values_restored([*map(partial(_weight, reference), ours), *map(partial(_weight, kernel), theirs)]):
-        if match.varied:
-            vary_constants(reference, kernel, match.varied)
+    varied = [each for team in match.varied for each in _members(match, team)]
+    buffers = _members(match, Team(list(state_buffers(match.ours)), list(match.buffers.values())))
+    with values_restored([*varied, *buffers]), other_versions(varied):
+        vary_constants(match)
         yield
+
+
+def _members(match: WeightMatch, team: Team) -> list[torch.Tensor]:
+    return [*map(partial(_weight, match.ours), team.ours), *map(partial(_weight, match.theirs), team.theirs)]
 
 
 def constant_of(tensor: torch.Tensor) -> Constant | None:
@@ -157,7 +171,7 @@ def constant_of(tensor: torch.Tensor) -> Constant | None:
     return Constant(tensor.numel(), value) if is_constant and math.isfinite(value) else None
 
 
-def _weight(module: nn.Module, name: str) -> torch.Tensor:
+def _weight(module: Any, name: str) -> torch.Tensor:
     owner, _, attribute = name.rpartition(".")
     return getattr(module.get_submodule(owner), attribute)
 
@@ -180,16 +194,6 @@ def _is_identity(weight: torch.Tensor) -> bool:
     if not is_dense(weight) or weight.dim() < 2 or weight.count_nonzero() > len(weight):
         return False
     return bool(weight.any() and ((weight == 0) | (weight == 1)).all())
-
-
-def _read_by(function: Any, reference: nn.Module) -> set[int]:
-    """The `id` of each weight that it names, or whose module it names. None if it could also keep a copy."""
-    holdings = {id(part): [*part.parameters(), *part.buffers()] for part in reference.modules()}
-    holdings |= {id(each): [each] for each in holdings[id(reference)]}
-    named = [each for each in named_values(function) if not isinstance(each, _HOLD_NO_COPY)]
-    if any(id(each) not in holdings for each in named):
-        return set()
-    return {id(weight) for each in named for weight in holdings[id(each)]}
 
 
 def _role(name: str, tensor: torch.Tensor) -> str:

@@ -74,6 +74,8 @@ def trials_of(
 ) -> list[Trial]:
     """The values for the first check, and fresh ones for the check after timing."""
     session.turn_to(cell)
+    if session.trials and session.trials[0].reference.operation.weights != operation.weights:
+        session.trials.clear()  # another variant's, for which the reference had other constants
     for seed in range(cell.seed + len(session.trials), cell.seed + 2):
         # A shrunken case has sizes that the file's author did not choose.
         enter(Stage.INPUTS)
