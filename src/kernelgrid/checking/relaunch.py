@@ -26,8 +26,8 @@ _SECONDS, _SECONDS_WITH_SCRATCH = 0.008, 0.5
 _INTERPRETED_S = 2e-3
 _BATCH, _BATCH_BYTES, _SNAPSHOT_BYTES = 128, 32 << 20, 256 << 20
 _ALIGNMENT = 512
-# A busy host needs a longer stall. A kernel that waits for the device outlasts any, so there are few.
-_STALL_FACTORS, _LONGEST_STALL_S = (1, 8, 64), 0.1
+# A busy machine needs a longer stall. A kernel that waits for the device outlasts any, so there are few.
+_STALL_FACTORS, _LONGEST_STALL_S, _HEAD_START_S = (1, 8, 64), 0.1, 2e-4
 
 
 def check_again(
@@ -167,7 +167,7 @@ class _Relauncher:
         """
         if self.runner.operation.device.type != "cuda":
             return []
-        checks, usual_s = list[Row](), 5e-4 + 2 * self.runner.call_s
+        checks, usual_s = list[Row](), 1e-3 + 2 * self.runner.call_s
         for factor in _STALL_FACTORS:
             outputs, in_time = self._after_a_stall(min(factor * usual_s, _LONGEST_STALL_S))
             if self.changed([outputs]):
@@ -177,7 +177,7 @@ class _Relauncher:
         return checks
 
     def _after_a_stall(self, seconds: float) -> tuple[list[torch.Tensor], bool]:
-        """The outputs, and whether the host had enqueued all of its work before the stall ended."""
+        """The outputs, and whether other streams had a head start before the stall ended."""
         for buffer in self.runner.originals:
             buffer.body.zero_()
         torch.cuda.synchronize()
@@ -187,7 +187,10 @@ class _Relauncher:
             for buffer, content in self.runner.originals.items():
                 buffer.body.copy_(content)
             outputs = list(map(self._snapshot, self.launch(1)[0]))
-            in_time = not stalled.query()
+        # On the device, because a shared one may not have run any of this process's work yet.
+        stall_stream(_HEAD_START_S)
+        torch.cuda.current_stream().synchronize()
+        in_time = not stalled.query()
         torch.cuda.synchronize()
         return outputs, in_time
 
