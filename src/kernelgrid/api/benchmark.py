@@ -81,11 +81,14 @@ def _for_timing(call: GivenCall, names: list[str]) -> dict[str, WeightMatch]:
     # Without a reference, the inputs come from the first variant.
     first = call.kernels[names[0]] if call.declared["reference"] is None else call.declared["reference"]
     matches = {name: match_weights(first, call.kernels[name]) for name in names}
-    partners = {name: each.parameters for name, each in matches.items()}
-    shared = [each for each in partners[names[0]] if all(each in own for own in partners.values())]
+    shared = [
+        each
+        for each in matches[names[0]].parameters
+        if all(each in own.parameters for own in matches.values())
+    ]
     return {
-        name: WeightMatch({each: own[each] for each in shared}, theirs=matches[name].theirs)
-        for name, own in partners.items()
+        name: WeightMatch({each: own.parameters[each] for each in shared}, theirs=own.theirs)
+        for name, own in matches.items()
     }
 
 

@@ -44,6 +44,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return map_instances(function, tree, torch.Tensor)
 
 
+def replaced(inputs: Inputs, new: dict[int, torch.Tensor]) -> Inputs:
+    """The inputs with a new tensor in place of each one whose `id` is a key."""
+    return map_tensors(lambda each: new.get(id(each), each), inputs)
+
+
 def generators_in(tree: Any) -> list[torch.Generator]:
     return instances_in(tree, torch.Generator)
 

@@ -16,7 +16,7 @@ from kernelgrid.backend.tensors import (
     extent,
     fingerprint,
     floats_in,
-    map_tensors,
+    replaced,
     same_bits,
     tensors_in,
 )
@@ -77,8 +77,7 @@ def check_other_integers(runner: GuardedRunner, first: Trial, trial: Trial) -> l
     old, new = integers(first.inputs), integers(trial.inputs)
     if sizes(first.inputs) != sizes(trial.inputs) or same_bits(old, new):
         return []
-    earlier = dict(zip(map(id, new), old, strict=True))
-    mixed = map_tensors(lambda each: earlier.get(id(each), each), trial.inputs)
+    mixed = replaced(trial.inputs, dict(zip(map(id, new), old, strict=True)))
     with suppress(Exception):
         runner.call(first, LATER_FILL)
         runner.call(first, LATER_FILL, mixed)

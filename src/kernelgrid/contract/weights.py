@@ -97,6 +97,7 @@ def _match_modules(reference: nn.Module, kernel: nn.Module, copies: Copies | Non
     ours = _weights(reference, saved_buffers(reference))
     constants = {name: constant for name, each in ours.items() if (constant := constant_of(each))}
     identities = [name for name, each in trained_parameters(reference).items() if _is_identity(each)]
+    to_vary = dict.fromkeys([*constants, *identities])
     theirs = _weights(kernel, dict(kernel.named_buffers()))
     teams = list(_teams(ours, theirs))
     taken = {name for team in teams for name in team.theirs}
@@ -113,7 +114,7 @@ def _match_modules(reference: nn.Module, kernel: nn.Module, copies: Copies | Non
         return team.ours[0] in constants and _may_be_copied(constants[team.ours[0]], spare, ours)
 
     certain = [team for team in teams if not is_copied(team)]
-    varied = [team for team in certain if team.ours[0] in (*constants, *identities)]
+    varied = [team for team in certain if team.ours[0] in to_vary]
     unmatched = {name: constants[name] for name in _without(constants, teams)}
     lacking = [
         name
@@ -127,7 +128,7 @@ def _match_modules(reference: nn.Module, kernel: nn.Module, copies: Copies | Non
     if _layouts(own_buffers) == _layouts(saved_buffers(kernel)):  # even if earlier calls have set them apart
         teams = [Team([name], [name]) for name in own_buffers]
     teams += [Team([name], [name]) for name in unsaved]  # such as a cache of keys and values
-    fixed = [name for name in _without([*constants, *identities], varied) if name not in lacking]
+    fixed = [name for name in _without(to_vary, varied) if name not in lacking]
     return WeightMatch(parameters, _partners(teams, state_buffers(reference), theirs), varied, fixed, lacking)
 
 

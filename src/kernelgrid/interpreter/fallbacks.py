@@ -87,17 +87,18 @@ class FallbackWatch:
         which = "a Triton kernel was left out" if self._launches else "no Triton kernel was launched"
         depth = 1 if self._launches else 3  # a number of splits may stem from the device, and is no fallback
         for code, ran in self._ran.items():
-            source = _source(code.co_filename)
+            source, scope = _source(code.co_filename), ran.scope
             if self._launches:
                 roots = source.functions.get(code.co_firstlineno, ())
                 conditions = _passed_over(roots, ran, self._launches.get(code, set()))
             else:
-                conditions = source.conditions(code, ran.scope)
+                scope = {**scope, **_operator_of(code)}
+                conditions = source.conditions(code, scope)
             for node, test, branches in conditions:
                 if isinstance(node, ast.Try) and ran.last_line < node.handlers[0].lineno:
                     continue
-                if isinstance(test, str) or source.asks_for_the_device(test, ran.scope, depth):
-                    launching = [_leads_to_a_kernel(each, ran.scope) for each in branches]
+                if isinstance(test, str) or source.asks_for_the_device(test, scope, depth):
+                    launching = [_leads_to_a_kernel(each, scope) for each in branches]
                     if any(launching) and not all(launching):
                         cause = test if isinstance(test, str) else f"`{ast.unparse(test)}`"
                         return f"{which}, because of {cause} at {Path(code.co_filename).name}:{node.lineno}"
@@ -109,9 +110,7 @@ class FallbackWatch:
         if frame.f_code not in self._ran:
             tensors = {name for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor)}
             own = {name: each for name, each in frame.f_locals.items() if name not in tensors}
-            self._ran[frame.f_code] = _Ran(
-                ChainMap(own, _operator_of(frame.f_code), frame.f_globals), tensors, frame.f_lineno
-            )
+            self._ran[frame.f_code] = _Ran(ChainMap(own, frame.f_globals), tensors, frame.f_lineno)
 
 
 def _operator_of(code: CodeType) -> dict[str, Any]:

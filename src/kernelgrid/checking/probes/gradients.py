@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from kernelgrid.backend.tensors import Inputs, floats_in
+from kernelgrid.backend.tensors import Inputs, floats_in, replaced
 from kernelgrid.checking.driver import Progress, check_first_call
 from kernelgrid.checking.guarded_runner import GuardedRunner
 from kernelgrid.checking.probes import names
 from kernelgrid.checking.probes.steps import raising_is_refusing, suitable_trial
-from kernelgrid.checking.probes.values import replaced
 from kernelgrid.contract.failures import Unsuitable
 from kernelgrid.contract.operation import Function, Operation
 from kernelgrid.contract.results import result_tensors

@@ -8,9 +8,9 @@ from functools import lru_cache
 import torch
 
 from kernelgrid.backend.nested import instances_in
-from kernelgrid.backend.tensors import Inputs, floats_in, map_tensors, same_bits, tensors_in
+from kernelgrid.backend.tensors import Inputs, floats_in, map_tensors, replaced, same_bits, tensors_in
 from kernelgrid.checking.probes.names import LARGEST_INTEGER
-from kernelgrid.checking.probes.values import are_offsets, named_tensors, replaced, results_on_the_cpu
+from kernelgrid.checking.probes.values import are_offsets, named_tensors, results_on_the_cpu
 from kernelgrid.compat.torch_dispatch import is_index
 from kernelgrid.contract.operation import Operation
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from kernelgrid.backend.tensors import Inputs
+from kernelgrid.backend.tensors import Inputs, replaced
 from kernelgrid.checking.probes.integers import integer_changes
 from kernelgrid.checking.probes.names import INTEGERS, UNREAD_NAN
-from kernelgrid.checking.probes.values import CHANGES, changeable, replaced, structured, with_unread_nan
+from kernelgrid.checking.probes.values import CHANGES, changeable, structured, with_unread_nan
 from kernelgrid.contract.failures import Unsuitable
 from kernelgrid.contract.operation import Operation
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelgrid.backend.tensors import Inputs, copy_of, same_bits, tensors_in
+from kernelgrid.backend.tensors import Inputs, copy_of, replaced, same_bits, tensors_in
 from kernelgrid.checking.driver import Progress
 from kernelgrid.checking.guarded_runner import FIRST_FILL, GuardedRunner
 from kernelgrid.checking.memory import GuardAllocations
@@ -19,7 +19,6 @@ from kernelgrid.checking.probes.steps import (
 from kernelgrid.checking.probes.values import (
     changeable,
     reference_results,
-    replaced,
     require_integers_read,
     results_on_the_cpu,
 )

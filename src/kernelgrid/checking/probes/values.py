@@ -12,7 +12,16 @@ from typing import Any
 import torch
 
 from kernelgrid.backend.nested import instances_in
-from kernelgrid.backend.tensors import Inputs, bits, copy_of, floats_in, map_tensors, same_bits, tensors_in
+from kernelgrid.backend.tensors import (
+    Inputs,
+    bits,
+    copy_of,
+    floats_in,
+    map_tensors,
+    replaced,
+    same_bits,
+    tensors_in,
+)
 from kernelgrid.checking.probes.names import INDICES, INTEGERS
 from kernelgrid.checking.reference.float64 import Wide, Widening
 from kernelgrid.compat.torch_dispatch import IndexWatch, is_index
@@ -84,11 +93,6 @@ def _gradients(operation: Operation, inputs: Inputs) -> list[torch.Tensor]:
             return list(torch.autograd.grad(loss, leaves, materialize_grads=True))  # type: ignore[arg-type]
 
     return Wide(Widening()).evaluate(gradients, inputs[: len(inputs) - operation.backward])
-
-
-def replaced(inputs: Inputs, new: dict[int, torch.Tensor]) -> Inputs:
-    """The inputs with a new tensor in place of each one whose `id` is a key."""
-    return map_tensors(lambda each: new.get(id(each), each), inputs)
 
 
 def require_defined(edge: str, operation: Operation, usual: Inputs, changed: Inputs) -> None:
